@@ -1,0 +1,1 @@
+"""A fast library and server for large language models compiled to IREE VMFBs."""

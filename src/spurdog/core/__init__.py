@@ -1,0 +1,1 @@
+"""The words that every other layer shares. Standard library and numpy only."""

@@ -1,0 +1,41 @@
+"""Every error that spurdog raises on purpose. A message gives the cause, the numbers and the way out."""
+
+
+class SpurdogError(Exception):
+    """The base of them all. The command line prints these without a traceback."""
+
+
+class ModelError(SpurdogError):
+    """A model can't be found, read, compiled or loaded."""
+
+
+class ConfigError(SpurdogError, ValueError):
+    """A start-up option, such as the device or the size of the cache, can't be honoured."""
+
+
+class RequestError(SpurdogError, ValueError):
+    """A request was refused before any work was done. `param` names the option at fault."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class QueueFullError(SpurdogError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class EngineError(SpurdogError):
+    """The engine failed or is stuck, so the request can't finish."""
+
+
+class ClosedError(SpurdogError, RuntimeError):
+    """The model or its manager has been shut down."""
+
+
+class HandleDroppedError(SpurdogError, RuntimeError):
+    """A handle was read after `drop()`."""
+
+    def __init__(self, message: str = "GenerationHandle cannot be used after it is dropped.") -> None:
+        super().__init__(message)

@@ -1,0 +1,113 @@
+"""The contract between the engine and whatever runs a model: one step in, just what was wanted out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class StepCost:
+    """What the parts of a step cost, as shares of the budget: a full step adds up to 1."""
+
+    row: float
+    """Each token fed."""
+    pair: float
+    """Each pair of a token fed and a position that it attends to."""
+    cached: float
+    """Each cached position that a span reads, however many tokens the span feeds."""
+    output: float
+    """Each row that something is wanted of."""
+
+    def of(self, start: int, count: int, outputs: int) -> float:
+        """The cost of feeding `count` tokens from position `start`."""
+        pairs = count * (start + (count + 1) / 2)
+        return count * self.row + pairs * self.pair + start * self.cached + outputs * self.output
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """An executor's limits. The scheduler obeys them and never asks which executor it has."""
+
+    vocab_size: int
+    max_context: int
+    page_tokens: int
+    total_pages: int
+    """Page ids run from 0 up to this, exclusive."""
+    max_rows: int
+    """Tokens in one step."""
+    max_spans: int
+    """Sequences in one step."""
+    max_outputs: int
+    """Rows in one step that something is wanted of."""
+    cost: StepCost
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Wanted of a row: a sampled token. It is a pure function of the row's logits and these fields."""
+
+    key: tuple[int, int, int]
+    """(seed, choice, position), the only source of randomness."""
+    vocab_size: int
+    """Ids from here on are padding that the tokenizer lacks, and are never drawn."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Wanted of a row: how likely a known next token is."""
+
+    token: int
+    top_logprobs: int = 0
+
+
+Want = Draw | Score
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """The answer to a `Want`. Logprobs are the model's own, before temperature and penalties."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest (token, logprob) pairs, best first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence. Those before `start` are already in `pages`."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    """Covers at least every position up to the span's end."""
+    wants: Sequence[Want] = ()
+    """One for each of the span's last `len(wants)` rows."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepBatch:
+    spans: Sequence[Span]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    choices: Sequence[Sequence[Choice]]
+    """For each span, the answers to its wants."""
+
+
+class Executor(Protocol):
+    """Runs a model over a paged cache that it owns. Only one thread may use it."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def run(self, batch: StepBatch) -> StepResult:
+        """Writes the spans' keys and values into their pages, and answers their wants."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Devices, their threads, and the executors that run programs on them."""
