@@ -1,0 +1,81 @@
+"""Checks chat messages, and puts them in the shape that templates are written for."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spurdog.core.errors import RequestError
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def normalize(messages: Any, *, keep_developer: bool) -> list[dict[str, Any]]:
+    """Returns copies in which content is one string and a tool call's arguments are an object."""
+    if not _is_list(messages) or not messages:
+        raise _refuse("messages", "must be a list of at least one message")
+    return [_message(message, f"messages[{i}]", keep_developer) for i, message in enumerate(messages)]
+
+
+def _message(message: object, where: str, keep_developer: bool) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise _refuse(where, "must be an object with a role and content")
+    # Templates ask whether a key is there, and clients send null for what isn't.
+    clean = {key: value for key, value in message.items() if value is not None}
+    role = clean.get("role")
+    if role not in ROLES:
+        raise _refuse(f"{where}.role", f"must be one of {', '.join(ROLES)}, not {role!r:.40}")
+    if role == "developer" and not keep_developer:
+        clean["role"] = "system"
+
+    calls = clean.pop("tool_calls", [])
+    if not _is_list(calls):
+        raise _refuse(f"{where}.tool_calls", "must be a list")
+    if calls:
+        clean["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    if "content" not in clean and role != "assistant":
+        raise _refuse(f"{where}.content", "is required")
+    clean["content"] = _content(clean.get("content", ""), f"{where}.content")
+    return clean
+
+
+def _content(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not _is_list(content):
+        raise _refuse(where, "must be text or a list of text parts")
+    return "\n".join(_part(part, f"{where}[{i}]") for i, part in enumerate(content))
+
+
+def _part(part: object, where: str) -> str:
+    if not isinstance(part, Mapping):
+        raise _refuse(where, 'must be an object such as {"type": "text", "text": "Hello"}')
+    kind = part.get("type")
+    if kind not in ("text", "refusal"):
+        raise _refuse(where, f"has type {kind!r:.40}, but this model takes only text parts")
+    text = part.get(kind)
+    if not isinstance(text, str):
+        raise _refuse(f"{where}.{kind}", "must be text")
+    return text
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise _refuse(f"{where}.function", "must be an object with a name")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, Mapping):
+        raise _refuse(f"{where}.function.arguments", "must be a JSON object")
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _refuse(where: str, why: str) -> RequestError:
+    return RequestError(f"{where} {why}.", param=where)
