@@ -39,3 +39,11 @@ class HandleDroppedError(SpurdogError, RuntimeError):
 
     def __init__(self, message: str = "GenerationHandle cannot be used after it is dropped.") -> None:
         super().__init__(message)
+
+
+class UnknownOptionError(RequestError, TypeError):
+    """An option is misspelt. It is a `TypeError` too, like any other unexpected keyword."""
+
+
+class CacheFullError(SpurdogError):
+    """A `PagedCache` has fewer free pages than were asked for."""

@@ -1,0 +1,1 @@
+"""`LLM`: the only place that wires the compiler, runtime, text and engine together."""

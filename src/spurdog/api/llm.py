@@ -1,0 +1,265 @@
+"""A model, ready to generate."""
+
+import asyncio
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self, Unpack, overload
+
+from spurdog.api.progress import on_terminal, progress_bar
+from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids, encode_messages, encode_prompts
+from spurdog.api.sizing import check_count, choose_context, choose_pages
+from spurdog.api.text_stream import TextStream
+from spurdog.compiler.store import prepare
+from spurdog.core.errors import ClosedError, ConfigError, RequestError
+from spurdog.core.options import Options, Params
+from spurdog.core.outputs import GenerationOutput, GenerationResult, ModelInfo, Stats
+from spurdog.engine.engine import Engine
+from spurdog.engine.handle import GenerationHandle
+from spurdog.runtime.device import available_memory, canonical_name
+from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.manager import SystemManager
+from spurdog.runtime.worker import Worker
+from spurdog.text.codec import TextCodec
+
+DEFAULT_MAX_QUEUE = 4096
+DEFAULT_STEP_TIMEOUT = 120.0
+
+
+class LLM:
+    """A model and the engine that serves it. Any thread or task may call it, and their requests are batched.
+
+    Args:
+        model: A Hugging Face Hub id, a checkpoint folder or a bundle folder.
+        weights: How the weights are stored. The default is int8, or whatever a bundle has.
+        device: The IREE device. The default is "local-task", the CPU.
+        threads: The device's threads.
+        kv_cache_tokens: The size of the KV pool. The default holds a full context and 16 ordinary chats.
+        max_context: A lower limit than the model's own on prompt plus reply.
+        manager: Shares that manager's device and threads. Without it, the model has its own.
+        max_queue: How many prompts may wait before more are refused. The default is 4,096.
+        step_timeout: Seconds without a step after which the engine counts as stuck. The default is 120.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        weights: str | None = None,
+        device: str | None = None,
+        threads: int | None = None,
+        kv_cache_tokens: int | None = None,
+        max_context: int | None = None,
+        manager: SystemManager | None = None,
+        max_queue: int | None = None,
+        step_timeout: float | None = None,
+    ) -> None:
+        check_count("threads", threads)
+        check_count("kv_cache_tokens", kv_cache_tokens)
+        check_count("max_context", max_context, least=2)
+        check_count("max_queue", max_queue)
+        max_queue = max_queue or DEFAULT_MAX_QUEUE
+        step_timeout = DEFAULT_STEP_TIMEOUT if step_timeout is None else step_timeout
+        if not isinstance(step_timeout, int | float) or not 0 < step_timeout < math.inf:
+            raise ConfigError(f"step_timeout must be a positive number of seconds, not {step_timeout!r}.")
+
+        with ExitStack() as undo:
+            self._own_manager = None
+            if manager is None:
+                manager = self._own_manager = SystemManager(device or "local-task", threads)
+                undo.callback(manager.shutdown)
+            # Before the download, so that a wrong device is reported at once.
+            hardware = manager.device
+            if device is not None and canonical_name(device) != hardware.name:
+                raise ConfigError(f"device is {device} but the manager's is {hardware.name}. Leave it out.")
+            if threads is not None and threads != hardware.threads:
+                raise ConfigError(
+                    f"threads is {threads} but the manager has {hardware.threads}, and it owns them. "
+                    "Pass threads to SystemManager instead."
+                )
+
+            bundle = prepare(model, weights)
+            manifest = bundle.manifest
+            self._codec = TextCodec(bundle.text)
+            context = choose_context(max_context, manifest.shape.max_context)
+            spare = available_memory() - bundle.weights.stat().st_size
+            pages = choose_pages(kv_cache_tokens, context, manifest.page_tokens, manifest.page_bytes, spare)
+            self._info = ModelInfo(
+                name=os.fspath(model),
+                device=hardware.name,
+                threads=hardware.threads,
+                kernels=str(manifest.program.target),
+                weights=str(manifest.layout),
+                max_context=context,
+                kv_cache_tokens=pages * manifest.page_tokens,
+                kv_cache_bytes=pages * manifest.page_bytes,
+                kv_page_tokens=manifest.page_tokens,
+                max_queue=max_queue,
+            )
+
+            fiber = manager._model_fiber()
+            executor = BundleExecutor(bundle, fiber.device, pages, context)
+            self._engine = Engine(executor, self._codec, fiber.worker, max_queue, step_timeout)
+            undo.callback(self._engine.close)
+            manager._adopt(self._engine)
+            undo.pop_all()
+        weakref.finalize(self, _release_later, fiber.worker, self._engine, self._own_manager)
+
+    # What the model is.
+
+    @property
+    def name(self) -> str:
+        """`model`, as it was given."""
+        return self._info.name
+
+    @property
+    def max_context(self) -> int:
+        return self._info.max_context
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._codec.has_chat_template
+
+    @property
+    def info(self) -> ModelInfo:
+        """What start-up chose."""
+        return self._info
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise RequestError(f"text must be a string, not {type(text).__name__}.", param="text")
+        return self._codec.encode(text, add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._codec.decode(checked_ids(token_ids, self._codec.vocab_size, "token_ids"))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token's bytes, which may be only part of a character."""
+        [token_id] = checked_ids([token_id], self._codec.vocab_size, "token_id")
+        return self._codec.token_bytes(token_id)
+
+    def token_text(self, token_id: int) -> str:
+        """One token's text, with U+FFFD for a part of a character."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    # Generating.
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerationResult: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Prompts, **options: Unpack[Options]) -> list[GenerationResult]: ...
+    def generate(
+        self, prompt: Prompt | Prompts, **options: Unpack[Options]
+    ) -> GenerationResult | list[GenerationResult]:
+        """Continues text or token ids. A list of any length is batched, and its results come in order."""
+        prompts, many = encode_prompts(self._codec, prompt)
+        with self._submit(prompts, options, bounded=not many) as handle:
+            if many and on_terminal():
+                with progress_bar(len(prompts)) as show:
+                    for outputs in handle:
+                        show(outputs)
+            results = [_result(output) for output in handle.read_all()]
+        return results if many else results[0]
+
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerationResult: ...  # type: ignore[overload-overlap]
+    @overload
+    async def agenerate(self, prompt: Prompts, **options: Unpack[Options]) -> list[GenerationResult]: ...
+    async def agenerate(
+        self, prompt: Prompt | Prompts, **options: Unpack[Options]
+    ) -> GenerationResult | list[GenerationResult]:
+        """`generate` for a coroutine. Cancelling the task ends the work."""
+        prompts, many = await asyncio.to_thread(encode_prompts, self._codec, prompt)
+        with self._submit(prompts, options, bounded=not many) as handle:
+            if many and on_terminal():
+                with progress_bar(len(prompts)) as show:
+                    async for outputs in handle:
+                        show(outputs)
+            results = [_result(output) for output in await handle.aread_all()]
+        return results if many else results[0]
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> GenerationResult:
+        """Answers a conversation. A string is one user message."""
+        with self.submit_chat(messages, **options) as handle:
+            return _result(handle.read_all()[0])
+
+    async def achat(self, messages: Messages, **options: Unpack[Options]) -> GenerationResult:
+        """`chat` for a coroutine. Cancelling the task ends the work."""
+        prompt = await asyncio.to_thread(encode_messages, self._codec, messages)
+        with self._submit([prompt], options, param="messages") as handle:
+            return _result((await handle.aread_all())[0])
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> TextStream:
+        """The continuation of one prompt, as text deltas."""
+        prompts, many = encode_prompts(self._codec, prompt)
+        if many:
+            raise RequestError("stream takes one prompt. For a list, use submit.", param="prompt")
+        return TextStream(self._submit(prompts, options))
+
+    def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> TextStream:
+        """The answer to a conversation, as text deltas."""
+        return TextStream(self.submit_chat(messages, **options))
+
+    def submit(self, prompt: Prompt | Prompts, **options: Unpack[Options]) -> GenerationHandle:
+        """Encodes and checks a request in this thread, and queues it. A list is admitted all or none.
+
+        Raises `RequestError`, `QueueFullError`, `ClosedError` or `EngineError` before any work is done.
+        """
+        return self._submit(encode_prompts(self._codec, prompt)[0], options)
+
+    def submit_chat(self, messages: Messages, **options: Unpack[Options]) -> GenerationHandle:
+        """`submit` for a conversation."""
+        return self._submit([encode_messages(self._codec, messages)], options, param="messages")
+
+    def _submit(
+        self, prompts: list[list[int]], options: Options, *, param: str = "prompt", bounded: bool = True
+    ) -> GenerationHandle:
+        params = Params.of(options, self._codec.sampling_defaults)
+        return GenerationHandle(self._engine.submit(prompts, params, param=param, bounded=bounded), self)
+
+    # Watching and closing.
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def check_health(self) -> None:
+        """Raises `EngineError` if the engine is dead or stuck, and `ClosedError` once it is closed."""
+        self._engine.check()
+
+    def close(self) -> None:
+        """Fails the requests in flight with `ClosedError`, and frees the model. It is idempotent."""
+        self._engine.close()
+        self._engine.join()
+        if self._own_manager:
+            self._own_manager.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM {self._info}>"
+
+
+def _result(output: GenerationOutput) -> GenerationResult:
+    assert output.finish_reason is not None
+    return GenerationResult(
+        text=output.text,
+        token_ids=output.generated_ids,
+        finish_reason=output.finish_reason,
+        stop_reason=output.stop_reason,
+        logprobs=output.generated_log_probs,
+        top_logprobs=output.top_logprobs,
+        usage=output.usage,
+    )
+
+
+def _release_later(worker: Worker, engine: Engine, own_manager: SystemManager | None) -> None:
+    """Closes a model that nothing refers to. A finalizer may take no lock, so the worker does the closing."""
+    with suppress(ClosedError):
+        worker.call_soon(own_manager.shutdown if own_manager else engine.close)

@@ -1,0 +1,68 @@
+"""Turns what a caller passed as a prompt into lists of token ids, or says what is wrong with it."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from reprlib import repr as brief
+from typing import Any
+
+import numpy as np
+
+from spurdog.core.errors import RequestError
+from spurdog.text.codec import TextCodec
+
+Prompt = str | Sequence[int]
+Prompts = Sequence[str | Sequence[int]]
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+def encode_prompts(codec: TextCodec, prompt: object) -> tuple[list[list[int]], bool]:
+    """The ids of each prompt, and whether a list of prompts was given."""
+    if isinstance(prompt, np.ndarray):
+        prompt = prompt.tolist()
+    if _is_list(prompt) and isinstance(prompt, Sequence) and prompt and not isinstance(prompt[0], Integral):
+        return [_encode(codec, one) for one in prompt], True
+    return [_encode(codec, prompt)], False
+
+
+def encode_messages(codec: TextCodec, messages: Messages) -> list[int]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not _is_list(messages) or not all(isinstance(message, Mapping) for message in messages):
+        raise RequestError(
+            f"messages must be a string or a list of dicts with a role and content, not {brief(messages)}.",
+            param="messages",
+        )
+    if not messages:
+        raise RequestError("There are no messages. Send at least one.", param="messages")
+    return codec.encode_chat(messages)
+
+
+def checked_ids(ids: object, vocab_size: int, param: str) -> list[int]:
+    if isinstance(ids, np.ndarray):
+        ids = ids.tolist()
+    if not (_is_list(ids) and isinstance(ids, Sequence)):
+        raise RequestError(f"{param} must be a list of token ids, not {brief(ids)}.", param=param)
+    for token in ids:
+        # The exact type is tried first because an abstract base class is ten times slower to test for.
+        integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+        if not (integer and 0 <= token < vocab_size):
+            raise RequestError(
+                f"{brief(token)} is not a token id: this model's are integers from 0 to {vocab_size - 1:,}.",
+                param=param,
+            )
+    return list(map(int, ids))
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes | bytearray)
+
+
+def _encode(codec: TextCodec, prompt: object) -> list[int]:
+    if isinstance(prompt, str):
+        # Refused by the engine as empty, even where the tokenizer would make it a lone BOS.
+        return codec.encode(prompt) if prompt else []
+    if not _is_list(prompt):
+        raise RequestError(
+            f"A prompt must be text, token ids or a list of either, not {brief(prompt)}.", param="prompt"
+        )
+    return checked_ids(prompt, codec.vocab_size, "prompt")

@@ -1,0 +1,118 @@
+"""A request's options: as callers write them, and as the engine reads them once they are checked."""
+
+import difflib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from reprlib import repr as brief
+from typing import Any, TypedDict
+
+from spurdog.core.errors import RequestError, UnknownOptionError
+
+MAX_STOPS = 256
+MAX_STOP_CHARS = 4096
+MAX_TOP_LOGPROBS = 100
+
+
+class Options(TypedDict, total=False):
+    """The keyword options of every generating call. `None` is the same as leaving one out."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Params:
+    """Checked options. The defaults are OpenAI's."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+
+    @classmethod
+    def of(cls, options: Mapping[str, object], defaults: Mapping[str, object] | None = None) -> "Params":
+        """Checks `options`, and fills those that are absent from the model's `defaults`."""
+        for name in options:
+            if name not in _CHECKS:
+                close = difflib.get_close_matches(name, _CHECKS, n=1)
+                hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_CHECKS)}."
+                raise UnknownOptionError(f"There is no option {brief(name)}. {hint}", param=name)
+        given = {
+            name: value
+            for source in (defaults or {}, options)
+            for name, value in source.items()
+            if value is not None
+        }
+        return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+
+
+_Check = Callable[[str, Any], Any]
+
+
+def _refusal(name: str, wanted: str, value: object) -> RequestError:
+    return RequestError(f"{name} must be {wanted}, not {brief(value)}.", param=name)
+
+
+def _integer(low: int, high: int, wanted: str) -> _Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+            raise _refusal(name, wanted, value)
+        return int(value)
+
+    return check
+
+
+def _number(high: float, wanted: str) -> _Check:
+    def check(name: str, value: Any) -> float:
+        # Written so that NaN fails the comparison.
+        if isinstance(value, bool) or not isinstance(value, Real) or not (value <= high and not value < 0):
+            raise _refusal(name, wanted, value)
+        return float(value)
+
+    return check
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _refusal(name, "true or false", value)
+    return value
+
+
+def _stops(name: str, value: object) -> tuple[str, ...]:
+    stops = (value,) if isinstance(value, str) else value
+    if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise _refusal(name, "a non-empty string or a list of them", value)
+    if len(stops) > MAX_STOPS:
+        raise RequestError(f"There are {len(stops):,} stop strings; the limit is {MAX_STOPS}.", param=name)
+    if (longest := max(map(len, stops), default=0)) > MAX_STOP_CHARS:
+        raise RequestError(
+            f"A stop string has {longest:,} characters; the limit is {MAX_STOP_CHARS:,}.", param=name
+        )
+    return tuple(stops)
+
+
+_CHECKS: Mapping[str, _Check] = {
+    "max_tokens": _integer(1, sys.maxsize, "an integer of at least 1"),
+    "temperature": _number(sys.float_info.max, "a finite number of at least 0"),
+    "top_p": _number(1, "a number from 0 to 1"),
+    "top_k": _integer(-1, sys.maxsize, "a positive integer, or 0 or -1 for no limit"),
+    "min_p": _number(1, "a number from 0 to 1"),
+    "seed": _integer(-(2**63), 2**64 - 1, "an integer of at most 64 bits"),
+    "stop": _stops,
+    "ignore_eos": _flag,
+    "top_logprobs": _integer(0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
+}

@@ -1,0 +1,111 @@
+"""What callers get back: outputs, results, statuses and counts."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+TopLogprobs = tuple[tuple[int, float], ...]
+"""The likeliest (token, logprob) pairs at one position, best first."""
+
+
+class GenerationStatus(Enum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    DROPPED = "dropped"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """One sequence's token counts."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    """The part of the prompt that came from the prefix cache."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationOutput:
+    """A stretch of one sequence's reply. The lists have an entry for each token; EOS is never among them."""
+
+    generated_ids: list[int]
+    generated_log_probs: list[float]
+    text: str
+    """It can lag the tokens, since part of a character or of a stop string is held back."""
+    finish_reason: FinishReason | None
+    """Set on the sequence's last output only."""
+    stop_reason: str | None
+    """The stop string that matched, or "cancelled" (with "length") after `stop()`."""
+    top_logprobs: list[TopLogprobs]
+    text_offsets: list[int]
+    """Where each token starts in the whole reply's text, in characters."""
+    usage: Usage
+    """The sequence's totals so far, not this stretch's."""
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationResult:
+    """A whole reply."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    stop_reason: str | None
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+    usage: Usage
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """An engine's load now, and its totals since it started. Each prompt of a list counts as a sequence."""
+
+    running: int
+    """Sequences that hold pages."""
+    waiting: int
+    """Sequences that are queued or preempted."""
+    kv_pages_used: int
+    """Held by live requests. Pages kept only for their prefix are not counted."""
+    kv_pages_total: int
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    drops: int
+    """Requests dropped before their end."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What start-up chose. `str()` of it is a line for a log."""
+
+    name: str
+    device: str
+    threads: int
+    kernels: str
+    weights: str
+    max_context: int
+    kv_cache_tokens: int
+    kv_cache_bytes: int
+    """The most that the pool can come to: it costs memory only as it is used."""
+    kv_page_tokens: int
+    max_queue: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} on {self.device}: {self.threads} thread{'s' * (self.threads != 1)}, "
+            f"{self.kernels} kernels, {self.weights} weights, a context of {self.max_context:,} tokens, "
+            f"a KV cache of {self.kv_cache_tokens:,} tokens (up to {self.kv_cache_bytes / 2**20:,.0f} MiB)"
+        )

@@ -1,0 +1,1 @@
+"""Continuous batching over a paged cache. It knows no device, tokenizer or protocol."""

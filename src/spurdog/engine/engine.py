@@ -1,0 +1,269 @@
+"""The step loop: take the inbox, plan, run, publish."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Protocol
+
+from spurdog.core.errors import ClosedError, EngineError, QueueFullError, RequestError, SpurdogError
+from spurdog.core.options import Params
+from spurdog.core.outputs import Stats
+from spurdog.core.step import Choice, Executor, StepResult
+from spurdog.core.text import Codec
+from spurdog.engine.admission import reply_room
+from spurdog.engine.reply import Reply
+from spurdog.engine.scheduler import Plan, Scheduler
+from spurdog.engine.sequence import Sequence
+from spurdog.engine.stream import Stream
+from spurdog.engine.waiters import Waiter, wake
+from spurdog.engine.watchdog import Watchdog
+
+_log = logging.getLogger(__name__)
+_JOIN_SECONDS = 30.0
+
+
+class Host(Protocol):
+    """The thread that steps run on. Each step is one call, so engines that share a host take turns."""
+
+    @property
+    def thread(self) -> threading.Thread: ...
+
+    def call_soon(self, callback: Callable[[], object]) -> None: ...
+
+
+class Engine:
+    """Only the host's thread changes sequences and pages, and other threads reach it through the inbox.
+
+    The lock covers the bookkeeping on each side of a step, never the step itself. So `stats` is quick,
+    and a reader who has seen a request finish also sees its pages returned.
+    """
+
+    def __init__(
+        self, executor: Executor, codec: Codec, host: Host, max_queue: int, step_timeout: float
+    ) -> None:
+        self._executor = executor
+        self._limits = executor.capabilities
+        self._codec = codec
+        self._host = host
+        self._max_queue = max_queue
+        self._step_timeout = step_timeout
+        self._scheduler = Scheduler(self._limits)
+
+        self._lock = threading.RLock()
+        self._inbox: SimpleQueue[Stream] = SimpleQueue()
+        """A stream is posted when it arrives, and again if it is stopped or dropped."""
+        self._arriving: dict[Stream, list[Sequence]] = {}
+        self._live: dict[Stream, list[Sequence]] = {}
+        self._owners: dict[Sequence, tuple[Stream, int]] = {}
+        self._inbound = 0
+        self._pumping = False
+        self._error: SpurdogError | None = None
+        self._stuck = False
+        self._released = threading.Event()
+        self._steps = self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drops = 0
+        self._watchdog = Watchdog(step_timeout, lambda: self._steps, self._on_stuck)
+
+    # From any thread.
+
+    def submit(
+        self, prompts: list[list[int]], params: Params, *, param: str = "prompt", bounded: bool = True
+    ) -> Stream:
+        """Queues all the prompts or none. `param` names them in errors. `bounded` applies `max_queue`."""
+        self.check()
+        if bounded and len(prompts) > self._max_queue:
+            raise RequestError(
+                f"The request has {len(prompts):,} prompts but the queue holds {self._max_queue:,}. "
+                "Split it, or start with a larger max_queue.",
+                param=param,
+            )
+        replies = [
+            Reply(
+                prompt, params, reply_room(len(prompt), params.max_tokens, self._limits, param), self._codec
+            )
+            for prompt in prompts
+        ]
+        vocab_size = min(self._codec.vocab_size, self._limits.vocab_size)
+        if (largest := max(map(max, prompts))) >= self._limits.vocab_size:
+            raise RequestError(
+                f"The prompt has token {largest:,}, which the tokenizer knows but the model does not: "
+                f"it has {self._limits.vocab_size:,} tokens. Leave that one out.",
+                param=param,
+            )
+        sequences = [Sequence(prompt, params, vocab_size) for prompt in prompts]
+        stream = Stream(replies, self._inbox.put)
+        with self._lock:
+            self.check()
+            if bounded and self._waiting + len(prompts) > self._max_queue:
+                raise QueueFullError(
+                    f"The queue is full: {self._waiting:,} prompts are waiting and the limit is "
+                    f"{self._max_queue:,}. Try again shortly."
+                )
+            self._arriving[stream] = sequences
+            self._inbound += len(sequences)
+            self._inbox.put(stream)
+            if not self._pumping:
+                self._watchdog.arm()
+                self._host.call_soon(self._pump)
+                self._pumping = True
+        return stream
+
+    def stats(self) -> Stats:
+        with self._lock:
+            scheduler = self._scheduler
+            return Stats(
+                running=len(scheduler.running),
+                waiting=self._waiting,
+                kv_pages_used=scheduler.pool.used,
+                kv_pages_total=scheduler.pool.total,
+                steps=self._steps,
+                prompt_tokens=self._prompt_tokens,
+                cached_tokens=self._cached_tokens,
+                generated_tokens=self._generated_tokens,
+                preemptions=scheduler.preemptions,
+                drops=self._drops,
+            )
+
+    def check(self) -> None:
+        if error := self._error:
+            raise type(error)(*error.args) from error.__cause__
+        if not self._host.thread.is_alive():
+            raise EngineError("The engine's thread is gone, as after a fork. Load the model in this process.")
+
+    def check_pool(self) -> None:
+        """Asserts that no page is lost or miscounted."""
+        with self._lock:
+            self._scheduler.check()
+
+    def close(self) -> None:
+        """Fails every request, and has the executor freed after the step in progress. It does not wait."""
+        with self._lock:
+            if not isinstance(self._error, ClosedError):
+                self._fail(ClosedError("This model has been closed. Make a new LLM to generate again."))
+                try:
+                    self._host.call_soon(self._release)
+                except ClosedError:  # The host shut down while the model was loading.
+                    self._release()
+
+    def join(self) -> None:
+        """Waits for `close` to finish, unless that can't happen."""
+        thread = self._host.thread
+        if thread.is_alive() and thread is not threading.current_thread() and not self._stuck:
+            self._released.wait(_JOIN_SECONDS)
+
+    @property
+    def _waiting(self) -> int:
+        return self._inbound + len(self._scheduler.waiting)
+
+    def _on_stuck(self) -> None:
+        error = EngineError(
+            f"The engine is stuck: no step has finished in {self._step_timeout:g} s. Restart it, with a "
+            "larger step_timeout if this machine is just that slow."
+        )
+        with self._lock:
+            self._stuck = True
+            if not self._error:
+                _log.error("%s", error)
+                self._fail(error)
+
+    def _fail(self, error: SpurdogError) -> None:
+        self._error = error
+        self._watchdog.stop()
+        # The step in progress may have any of it, so the books are replaced, not unwound.
+        streams = [*self._arriving, *self._live]
+        preemptions = self._scheduler.preemptions
+        self._scheduler = Scheduler(self._limits)
+        self._scheduler.preemptions = preemptions
+        self._arriving, self._live, self._owners, self._inbound = {}, {}, {}, 0
+        for stream in streams:
+            stream.fail(error)
+
+    # On the host's thread.
+
+    def _pump(self) -> None:
+        try:
+            self._step()
+        except BaseException as cause:  # Even SystemExit: whatever it is, the readers must hear.
+            _log.exception("The engine failed")
+            error = EngineError(f"The engine failed ({type(cause).__name__}: {cause}). Restart it.")
+            error.__cause__ = cause
+            with self._lock:
+                if not self._error:
+                    self._fail(error)
+
+    def _step(self) -> None:
+        with self._lock:
+            if self._error:
+                return
+            self._take_inbox()
+            plan = self._scheduler.plan()
+            if not plan.spans:
+                self._pumping = False
+                self._watchdog.disarm()
+                return
+            self._start(plan)
+        result = self._executor.run(plan.batch)
+        to_wake: list[Waiter] = []
+        try:
+            with self._lock:
+                if self._error:
+                    return
+                self._steps += 1
+                self._scheduler.advance(plan, result)
+                self._publish(plan, result, to_wake)
+                self._host.call_soon(self._pump)
+        finally:
+            wake(to_wake)
+
+    def _take_inbox(self) -> None:
+        while not self._inbox.empty():
+            stream = self._inbox.get()
+            if sequences := self._arriving.pop(stream, None):
+                self._inbound -= len(sequences)
+                self._live[stream] = sequences
+                for index, sequence in enumerate(sequences):
+                    self._owners[sequence] = stream, index
+                    self._scheduler.add(sequence)
+            if stream.dropped or stream.ended:
+                self._retire(stream)
+
+    def _start(self, plan: Plan) -> None:
+        for sequence, cached in plan.started:
+            stream, index = self._owners[sequence]
+            stream.start(index, cached)
+            self._prompt_tokens += len(sequence.tokens)
+            self._cached_tokens += cached
+
+    def _publish(self, plan: Plan, result: StepResult, to_wake: list[Waiter]) -> None:
+        news: dict[Stream, list[tuple[int, Choice]]] = {}
+        for sequence, choices in zip(plan.sequences, result.choices, strict=True):
+            for choice in choices:
+                stream, index = self._owners[sequence]
+                news.setdefault(stream, []).append((index, choice))
+                if math.isnan(choice.logprob):
+                    # One prompt's overflow is no reason to fail the others.
+                    stream.fail(EngineError("The model's logits are not finite. Its weights may be damaged."))
+        for stream, tokens in news.items():
+            self._generated_tokens += stream.publish(tokens, to_wake)
+            if stream.dropped or stream.ended:
+                self._retire(stream)
+                continue
+            for index, _ in tokens:
+                if stream.replies[index].finish_reason:
+                    self._scheduler.remove(self._live[stream][index])
+
+    def _retire(self, stream: Stream) -> None:
+        if sequences := self._live.pop(stream, None):
+            self._drops += not stream.ended
+            for sequence in sequences:
+                self._scheduler.remove(sequence)
+                del self._owners[sequence]
+
+    def _release(self) -> None:
+        try:
+            self._executor.close()
+            del self._executor
+            self._watchdog.join(_JOIN_SECONDS)
+        finally:
+            self._released.set()

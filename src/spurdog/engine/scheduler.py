@@ -1,0 +1,171 @@
+"""Decides what each step computes. It knows no threads, clocks or devices.
+
+There are no phases: each step spends one budget on the tokens that sequences have not yet computed.
+Sequences are admitted strictly in order of arrival and preempted newest first. So the oldest always
+keeps its pages and finishes, and nothing can livelock.
+"""
+
+from bisect import bisect_right
+from collections import OrderedDict
+
+from spurdog.core.step import Capabilities, Span, StepBatch, StepResult
+from spurdog.engine.page_pool import PagePool
+from spurdog.engine.sequence import Sequence
+
+
+class Plan:
+    """One step's spans, and what is left of its budget."""
+
+    def __init__(self, limits: Capabilities) -> None:
+        self.sequences: list[Sequence] = []
+        self.spans: list[Span] = []
+        self.started: list[tuple[Sequence, int]] = []
+        """Those that run for the first time, each with its cached tokens."""
+        self._cost = limits.cost
+        self._budget = 1.0
+        self._rows = limits.max_rows
+
+    @property
+    def batch(self) -> StepBatch:
+        return StepBatch(self.spans)
+
+    def affords(self, start: int, pending: int) -> int:
+        """How many of a sequence's pending tokens fit. The first span always gets one."""
+
+        def cost(count: int) -> float:
+            return self._cost.of(start, count, count == pending)
+
+        most = min(pending, self._rows)
+        if cost(most) <= self._budget:
+            return most
+        return bisect_right(range(1, most + 1), self._budget, key=cost) or int(not self.spans)
+
+    def feed(self, sequence: Sequence) -> bool:
+        """Adds as much of a sequence as fits, and says whether that was all of it."""
+        start, pending = sequence.computed, sequence.pending
+        count = self.affords(start, pending)
+        if count:
+            wants = (sequence.draw(),) if count == pending else ()
+            self.sequences.append(sequence)
+            self.spans.append(Span(sequence.tokens[start : start + count], start, sequence.pages, wants))
+            self._budget -= self._cost.of(start, count, len(wants))
+            self._rows -= count
+        return count == pending
+
+
+class Scheduler:
+    def __init__(self, limits: Capabilities) -> None:
+        self.pool = PagePool(limits.total_pages)
+        self.running: list[Sequence] = []
+        """Oldest first. Each has pages for all its tokens, and only the last can be in mid-prompt."""
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.preemptions = 0
+        self._limits = limits
+        self._page_tokens = limits.page_tokens
+        self._max_running = min(limits.max_spans, limits.max_outputs, limits.max_rows)
+        self._turn = 0
+
+    def add(self, sequence: Sequence) -> None:
+        """The sequence must fit the pool alone, at its longest."""
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.pages:
+            self.running.remove(sequence)
+            self._release(sequence)
+        else:
+            self.waiting.pop(sequence, None)
+
+    def plan(self) -> Plan:
+        """It is empty only if there are no sequences."""
+        plan = Plan(self._limits)
+        self._grow()
+        if self._feed_running(plan):
+            self._admit(plan)
+        return plan
+
+    def advance(self, plan: Plan, result: StepResult) -> None:
+        """Records a step that ran: its pages are offered for reuse, and its tokens are appended."""
+        for sequence, span, choices in zip(plan.sequences, plan.spans, result.choices, strict=True):
+            sequence.computed += len(span.tokens)
+            for page in self._pages_filled(span):
+                self.pool.publish(sequence.pages[page], sequence.digest(page, self._page_tokens))
+            for choice in choices:
+                sequence.tokens.append(choice.token)
+
+    def check(self) -> None:
+        self.pool.check(page for sequence in self.running for page in sequence.pages)
+
+    def _grow(self) -> None:
+        """Gives each running sequence a slot for its newest token, at the expense of the youngest."""
+        for sequence in self.running:  # Preempting shortens the list from its end, which is safe here.
+            while sequence.pages and len(sequence.tokens) > len(sequence.pages) * self._page_tokens:
+                if pages := self.pool.take(1):
+                    sequence.pages += pages
+                else:
+                    self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        # Its full pages stay in the prefix cache, so often little of it is computed again.
+        victim = self.running.pop()
+        self._release(victim)
+        self.waiting[victim] = None
+        self.waiting.move_to_end(victim, last=False)
+        self.preemptions += 1
+
+    def _feed_running(self, plan: Plan) -> bool:
+        """Decoding sequences first, then the unfinished prompt. Says whether all of them fitted."""
+        running = self.running
+        decoding = len(running) - (bool(running) and running[-1].pending > 1)
+        for offset in range(decoding):
+            turn = (self._turn + offset) % decoding
+            if not plan.feed(running[turn]):
+                self._turn = turn  # Deep contexts have outgrown the budget, so they take turns.
+                return False
+        return decoding == len(running) or plan.feed(running[-1])
+
+    def _admit(self, plan: Plan) -> None:
+        size = self._page_tokens
+        while self.waiting and len(self.running) < self._max_running:
+            sequence = next(iter(self.waiting))
+            shared = self._shared_prefix(sequence, plan)
+            if shared is None:
+                return
+            cached, length = len(shared) * size, len(sequence.tokens)
+            if not plan.affords(cached, length - cached):
+                return
+            # All its pages at once, so that no prompt is computed halfway and then thrown out.
+            pages = self.pool.take(-(-length // size) - len(shared), shared)
+            if pages is None:
+                return
+            del self.waiting[sequence]
+            self.running.append(sequence)
+            sequence.pages, sequence.computed = pages, cached
+            if not sequence.started:
+                sequence.started = True
+                plan.started.append((sequence, cached))
+            if not plan.feed(sequence):
+                return
+
+    def _shared_prefix(self, sequence: Sequence, plan: Plan) -> list[int] | None:
+        """The cached pages that a sequence starts with, or None if this step computes the next one."""
+        size = self._page_tokens
+        shared: list[int] = []
+        # Leave the last token uncached: its logits are needed to sample.
+        for index in range((len(sequence.tokens) - 1) // size):
+            digest = sequence.digest(index, size)
+            if (page := self.pool.find(digest)) is None:
+                in_progress = any(
+                    index in self._pages_filled(span) and other.digest(index, size) == digest
+                    for other, span in zip(plan.sequences, plan.spans, strict=True)
+                )
+                return None if in_progress else shared
+            shared.append(page)
+        return shared
+
+    def _pages_filled(self, span: Span) -> range:
+        return range(span.start // self._page_tokens, (span.start + len(span.tokens)) // self._page_tokens)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0

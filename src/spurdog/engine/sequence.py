@@ -1,0 +1,53 @@
+"""A sequence, as the scheduler sees it: tokens, and a count of those already computed."""
+
+import secrets
+from array import array
+from hashlib import blake2b
+
+from spurdog.core.options import Params
+from spurdog.core.step import Draw
+
+
+class Sequence:
+    __slots__ = ("_digests", "_params", "_seed", "_vocab_size", "computed", "pages", "started", "tokens")
+
+    def __init__(self, prompt: list[int], params: Params, vocab_size: int) -> None:
+        self.tokens = list(prompt)
+        self.computed = 0
+        """How many tokens have their keys and values in `pages`."""
+        self.pages: list[int] = []
+        self.started = False
+        """Whether it has ever run. It stays so through a preemption."""
+        self._params = params
+        self._vocab_size = vocab_size
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._digests: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def draw(self) -> Draw:
+        """How to sample the next token. Its key has the position, so no history of steps can change it."""
+        params = self._params
+        return Draw(
+            (self._seed, 0, len(self.tokens)),
+            self._vocab_size,
+            params.temperature,
+            params.top_p,
+            params.top_k,
+            params.min_p,
+            params.top_logprobs,
+        )
+
+    def digest(self, page: int, page_tokens: int) -> bytes:
+        """Names every token up to the end of a full page.
+
+        It is cryptographic, since a collision would give one user a page of another's prompt.
+        """
+        digests = self._digests
+        while len(digests) <= page:
+            start = len(digests) * page_tokens
+            content = array("I", self.tokens[start : start + page_tokens]).tobytes()
+            digests.append(blake2b((digests[-1] if digests else b"") + content, digest_size=32).digest())
+        return digests[page]

@@ -1,0 +1,160 @@
+"""Owns the device and the threads that drive it."""
+
+import asyncio
+import atexit
+import logging
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import MappingProxyType
+from typing import Protocol, Self
+
+from spurdog.core.errors import ClosedError, ConfigError
+from spurdog.runtime.device import Device, canonical_name
+from spurdog.runtime.worker import Fiber, Worker
+
+_log = logging.getLogger(__name__)
+_SHUTDOWN_SECONDS = 10.0
+_EXIT_SECONDS = 1.0
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class SystemManager:
+    """A device, its thread count, and workers. Any thread may call any method, in any order.
+
+    No order can hang, because nothing waits for `start`: a worker runs once it is made, and the device is
+    opened by whatever needs it first.
+    """
+
+    def __init__(self, device: str = "local-task", threads: int | None = None) -> None:
+        self._device_name = canonical_name(device)
+        self._threads = threads
+        self._lock = threading.RLock()
+        self._device: Device | None = None
+        self._workers: list[Worker] = []
+        self._models: Fiber | None = None
+        self._resources: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self._closed = False
+        self._holders = 1
+        """The manager and each live worker. The last to leave closes the device."""
+        atexit.register(self._at_exit)
+
+    @property
+    def ls(self) -> Self:
+        """The manager itself. Shortfin keeps `create_worker` and `create_fiber` under this name."""
+        return self
+
+    @property
+    def device(self) -> Device:
+        with self._lock:
+            self._check()
+            if self._device is None:
+                self._device = Device(self._device_name, self._threads)
+            return self._device
+
+    @property
+    def threads(self) -> int:
+        return self.device.threads
+
+    def start(self) -> None:
+        """Opens the device now, if nothing has yet. It is idempotent."""
+        _ = self.device
+
+    def create_worker(self, name: str) -> Worker:
+        with self._lock:
+            self._check()
+            worker = Worker(name, self._leave)
+            self._workers.append(worker)
+            self._holders += 1
+            return worker
+
+    def create_fiber(self, worker: Worker) -> Fiber:
+        with self._lock:
+            device = self.device
+            if worker not in self._workers:
+                raise ConfigError(f"{worker!r} is not this manager's. Make one with its create_worker.")
+            return Fiber(worker, MappingProxyType({device.name: device}))
+
+    def shutdown(self, timeout: float = _SHUTDOWN_SECONDS) -> None:
+        """Closes its models, ends its workers and frees the device. It is idempotent.
+
+        It waits up to `timeout` seconds for the workers, and not at all when called from one of them.
+        """
+        self._close()
+        if all(worker.thread is not threading.current_thread() for worker in self._workers):
+            self._join(self._workers, timeout)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=manager.lifespan)`."""
+        self.start()
+        try:
+            yield
+        finally:
+            self._close()
+            await asyncio.to_thread(self.shutdown)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _model_fiber(self) -> Fiber:
+        """The one fiber that every model runs on, so that they take turns by step."""
+        with self._lock:
+            self.start()
+            if self._models is None:
+                self._models = self.create_fiber(self.create_worker("spurdog-engine"))
+            return self._models
+
+    def _adopt(self, resource: _Closable) -> None:
+        """Closes `resource` at shutdown, while the workers still run. Its `close` must not wait for them."""
+        with self._lock:
+            self._check()
+            self._resources.add(resource)
+
+    def _check(self) -> None:
+        if self._closed:
+            raise ClosedError("This SystemManager has been shut down. Make a new one.")
+
+    def _close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            for resource in list(self._resources):
+                resource.close()
+        finally:
+            for worker in self._workers:
+                worker._stop()
+            self._leave()
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                if self._device:
+                    self._device.close()
+                atexit.unregister(self._at_exit)
+
+    def _join(self, workers: list[Worker], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for worker in workers:
+            worker.thread.join(max(0.0, deadline - time.monotonic()))
+            if worker.thread.is_alive():
+                _log.warning("The worker %r is still busy after %g s. Not waiting.", worker.name, timeout)
+
+    def _at_exit(self) -> None:
+        self._close()
+        # A thread that returns from a step while the interpreter is finalizing aborts the process.
+        if self._models:
+            self._join([self._models.worker], _SHUTDOWN_SECONDS)
+        self._join(self._workers, _EXIT_SECONDS)
