@@ -1,0 +1,60 @@
+"""Reads a Hugging Face checkpoint folder, a slice of a tensor at a time."""
+
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from spurdog.compiler.families import identify
+from spurdog.compiler.sources import weight_files
+from spurdog.core.errors import ModelError
+from spurdog.core.files import read_object
+
+Floats = NDArray[np.float32]
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._family, self.shape = identify(read_object(folder / "config.json"))
+        self._homes: dict[str, Path] = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, "numpy") as file:
+                    self._homes |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error
+
+    def read(
+        self,
+        role: str,
+        shape: tuple[int, ...],
+        *,
+        layer: int = 0,
+        part: str = "weight",
+        rows: slice = slice(None),
+    ) -> Floats:
+        """Some rows of the tensor that plays `role`, which must have `shape`."""
+        name = f"{self._family.tensors[role].format(layer)}.{part}"
+        if name not in self._homes:
+            raise ModelError(
+                f"No file in {self._folder} has the tensor {name}, which its config.json calls for."
+            )
+        path = self._homes[name]
+        # Opened each time, so that the pages already read don't stay in this process.
+        with safe_open(path, "numpy") as file:
+            tensor = file.get_slice(name)
+            if tuple(tensor.get_shape()) != shape:
+                raise ModelError(
+                    f"In {path}, {name} is {tensor.get_shape()}, but config.json implies {list(shape)}."
+                )
+            if tensor.get_dtype() not in _FLOAT_TYPES:
+                raise ModelError(f"In {path}, {name} is {tensor.get_dtype()}. Use an unquantized checkpoint.")
+            first, last, _ = rows.indices(shape[0])
+            values = np.asarray(tensor[first:last], np.float32)
+        if not np.isfinite(values).all():
+            raise ModelError(f"In {path}, {name} holds NaN or infinity. The checkpoint is damaged.")
+        return values

@@ -1,0 +1,1 @@
+"""The kernels, written once over the few operations that differ by target."""

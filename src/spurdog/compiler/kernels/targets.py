@@ -1,0 +1,99 @@
+"""What differs between CPUs: tuning figures, and a few integer dot products."""
+
+from dataclasses import dataclass
+
+from spurdog.compiler.layouts import HALF_NORM
+from spurdog.compiler.mlir.values import Type, Value, intrinsic
+
+
+@dataclass(frozen=True)
+class Tuning:
+    lanes: int
+    """32-bit lanes in the vectors that dot products use."""
+    rows_at_once: int
+    """Rows that share each load of a weight."""
+    queries_at_once: int
+    """Queries that share each load of a key or a value."""
+    accumulators: int
+    """Vectors that attention may keep sums in without spilling."""
+    products_per_second: float
+
+
+@dataclass(frozen=True)
+class KernelSet:
+    """Plain `vector` operations, which LLVM can lower for any CPU."""
+
+    tuning: Tuning
+
+    def word_dot(self, total: Value, a: Value, b: Value) -> Value:
+        """Adds to each i32 lane the two products of the i16 pairs in that lane of `a` and `b`."""
+        products = a.bitcast("i16").to("i32") * b.bitcast("i16").to("i32")
+        even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
+        return total + (even + odd)
+
+    def byte_dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        """Adds to each lane of a running total the four products of the bytes in that lane."""
+        u, s = unsigned.bitcast("i16"), signed.bitcast("i16")
+        for a, b in ((u & 255, s << 8 >> 8), (u >> 8 & 255, s >> 8)):
+            total = self.word_dot(total, a.bitcast("i32"), b.bitcast("i32"))
+        return total
+
+    def byte_total(self, total: Value) -> Value:
+        """A group's running total as i32."""
+        return total
+
+    def first_total(self, quantized: Value) -> Value:
+        """The word that a group's total starts from, to cancel the 128 added to each weight."""
+        return quantized.sum() * -128
+
+    def activation_scale(self, values: Value) -> Value:
+        """The finest step to which a group of activations can be quantized."""
+        return abs(values).highest() * (1 / 127)
+
+
+class Avx512Vnni(KernelSet):
+    def word_dot(self, total: Value, a: Value, b: Value) -> Value:
+        return intrinsic(
+            "llvm.x86.avx512.vpdpwssd.512", total.type, total, a.bitcast("i16"), b.bitcast("i16")
+        )
+
+    def byte_dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        operands = unsigned.bitcast("i8"), signed.bitcast("i8")
+        return intrinsic("llvm.x86.avx512.vpdpbusd.512", total.type, total, *operands)
+
+
+class Avx2(KernelSet):
+    """Keeps a lane's total as two i16, which takes half the instructions of widening each product.
+
+    The sums wrap on the way, but the activations are scaled so that the true result fits.
+    """
+
+    def word_dot(self, total: Value, a: Value, b: Value) -> Value:
+        return total + intrinsic("llvm.x86.avx2.pmadd.wd", total.type, a.bitcast("i16"), b.bitcast("i16"))
+
+    def byte_dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        pairs = intrinsic(
+            "llvm.x86.avx2.pmadd.ub.sw", Type("i16", 16), unsigned.bitcast("i8"), signed.bitcast("i8")
+        )
+        return (total.bitcast("i16") + pairs).bitcast("i32")
+
+    def byte_total(self, total: Value) -> Value:
+        ones = total.block.constant(1, Type("i16", 16))
+        return intrinsic("llvm.x86.avx2.pmadd.wd", total.type, total.bitcast("i16"), ones)
+
+    def first_total(self, quantized: Value) -> Value:
+        return (_half_sums(quantized) * -128).to("i16").bitcast("i32").lane(0)
+
+    def activation_scale(self, values: Value) -> Value:
+        # `vpmaddubsw` saturates unless each pair adds up to at most 128, after rounding.
+        pairs = values + values.shuffle(lane ^ 1 for lane in range(values.lanes))
+        by_peak = abs(values).max(abs(pairs)).highest() * (1 / 127)
+        # Rounding 16 values adds at most 2 to their norm.
+        by_norm = _half_sums(values * values).highest().math("sqrt") * (1 / (32767 // HALF_NORM - 2))
+        return by_peak.max(by_norm)
+
+
+def _half_sums(values: Value) -> Value:
+    """The sums of the two halves of a group: those that end up in each i16 of a lane."""
+    four = values.fold(Value.__add__, 4)
+    return four.shuffle([0, 2]) + four.shuffle([1, 3])

@@ -1,0 +1,1 @@
+"""A small language for writing IREE programs in Python: expressions in, MLIR text out."""

@@ -1,0 +1,70 @@
+"""Reduces each kind of RoPE scaling to what the kernels need: a frequency for each pair, and a gain."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spurdog.compiler.config import Config
+from spurdog.core.errors import ModelError
+
+Frequencies = NDArray[np.float64]
+_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+def read_rope(config: Config, head_size: int, max_context: int) -> tuple[tuple[float, ...], float]:
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in _KINDS:
+        raise ModelError(f"The RoPE scaling {kind!r} is not supported. These are: {', '.join(_KINDS)}.")
+    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1.0:
+        raise ModelError(
+            "Models that rotate only part of each head (partial_rotary_factor) are not supported."
+        )
+    theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
+    frequencies, gain = theta ** -(np.arange(0, head_size, 2) / head_size), 1.0
+    trained = rope.count("original_max_position_embeddings", max_context)
+    if kind == "linear":
+        frequencies = frequencies / rope.number("factor")
+    elif kind == "llama3":
+        frequencies = _llama3(frequencies, rope, trained)
+    elif kind == "yarn":
+        factor = rope.number("factor", max_context / trained)
+        frequencies, gain = _yarn(frequencies, rope, trained, theta, factor), _yarn_gain(rope, factor)
+    return tuple(frequencies.astype(np.float32).tolist()), gain
+
+
+def _blend(frequencies: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:
+    """Divides each frequency by `factor` to the extent, from 0 to 1, that `slowed` says."""
+    share = slowed.clip(0, 1)
+    return frequencies * (1 - share) + frequencies / factor * share
+
+
+def _llama3(frequencies: Frequencies, rope: Config, trained: int) -> Frequencies:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = trained * frequencies / math.tau
+    return _blend(frequencies, rope.number("factor"), (high - turns) / max(high - low, 1e-9))
+
+
+def _yarn(frequencies: Frequencies, rope: Config, trained: int, theta: float, factor: float) -> Frequencies:
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (times * math.tau)) / math.log(theta)
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return _blend(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3))
+
+
+def _yarn_gain(rope: Config, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return rope.number(
+            "attention_factor", gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+        )
+    return rope.number("attention_factor", gain(1))

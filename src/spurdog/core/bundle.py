@@ -1,0 +1,108 @@
+"""A compiled model and its manifest, which is all that the compiler and the runtime share."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+MANIFEST, PROGRAM, WEIGHTS = "manifest.json", "program.vmfb", "weights.irpa"
+PARAMETER_SCOPE = "model"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Everything about a model that its program depends on. A new field needs a default."""
+
+    vocab_size: int
+    max_context: int
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_eps: float
+    rope_frequencies: tuple[float, ...]
+    """Radians a position, for each rotated pair, after any scaling."""
+    rope_gain: float = 1.0
+    tied_embedding: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Shape":
+        """Raises KeyError, TypeError or ValueError on fields that no compiler wrote."""
+        shape = cls(**{**fields, "rope_frequencies": tuple(map(float, fields["rope_frequencies"]))})
+        for name, kind in cls.__annotations__.items():
+            value = getattr(shape, name)
+            if kind in (int, float, bool) and (
+                type(value) is not kind or (kind is not bool and not value > 0)
+            ):
+                raise ValueError(f"{name} is {value!r}")
+        if shape.heads % shape.kv_heads or 2 * len(shape.rope_frequencies) != shape.head_size:
+            raise ValueError("its sizes disagree")
+        return shape
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a VMFB was built for, and the sizes that its caller needs.
+
+    It exports `step(plan, work, pool, logits, rows, outputs, tiles, workers)`: four i32 buffers,
+    updated in place, and four i32 counts. `plan` holds, one after another:
+
+    - for each row, its token, its position and the page that takes its key and value;
+    - for each output, its row;
+    - for each tile (up to `tile_rows` rows of one span), its first row, its row count, and
+      where in `plan` its page table starts;
+    - the page tables.
+
+    Each output's row of `logits` is `logits_words` long: the logits as f32, padding, and in the
+    last two words the first best token as i32 and the log of the sum of exponentials as f32.
+    """
+
+    key: str
+    """Changes with the shape, the layout, the target, IREE and the kernel generator."""
+    sha256: str
+    target: str
+    cpu_features: tuple[str, ...]
+    iree_version: str
+    page_tokens: int
+    page_bytes: int
+    tile_rows: int
+    work_words: int
+    """Of `work`, for each row and one more."""
+    logits_words: int
+    products_per_second: float
+    """The nominal speed of one thread, from which a step's budget is sized."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    shape: Shape
+    layout: str
+    """The name and version of the weights' layout."""
+    program: Program
+
+    @property
+    def page_tokens(self) -> int:
+        return self.program.page_tokens
+
+    @property
+    def page_bytes(self) -> int:
+        return self.program.page_bytes
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The files of a model that is ready to run on this machine."""
+
+    manifest: Manifest
+    program: Path
+    weights: Path
+    text: Path
+    """The folder with the tokenizer, the chat template and the generation defaults."""

@@ -1,0 +1,104 @@
+"""An IREE device with a chosen number of threads, and host memory that it can use."""
+
+import contextlib
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from spurdog.core.errors import ConfigError
+
+MAX_THREADS = 64  # IREE's limit for one executor.
+# Dispatches are tens of microseconds apart, and waking a sleeping worker takes as long.
+_SPIN_MICROSECONDS = 200
+_STACK_BYTES = 1024 * 1024
+_CGROUP = Path("/sys/fs/cgroup")
+# IREE reads a driver's settings from process-wide flags.
+_FLAGS_LOCK = threading.Lock()
+
+
+def canonical_name(name: str) -> str:
+    if name not in ("cpu", "local-task"):
+        raise ConfigError(f"The device {name!r} is not supported. Use 'cpu' (also called 'local-task').")
+    return "local-task"
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """The numbers in a cgroup file, or none where it is absent or says "max"."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    for limit in _cgroup_numbers("memory.max") + _cgroup_numbers("memory/memory.limit_in_bytes"):
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return max(available, 0)
+
+
+def default_threads() -> int:
+    """One for each physical core, within the process's affinity and its cgroup's quota."""
+    limits = [MAX_THREADS, psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota = _cgroup_numbers("cpu.max") or (
+        _cgroup_numbers("cpu/cpu.cfs_quota_us") + _cgroup_numbers("cpu/cpu.cfs_period_us")
+    )
+    if len(quota) == 2 and quota[0] > 0:
+        limits.append(quota[0] // quota[1])
+    return max(1, min(limits))
+
+
+@dataclass(frozen=True)
+class HostBuffer:
+    """The same bytes seen by numpy and by the device. `array` keeps them mapped, so it must outlive `buffer`."""
+
+    buffer: Any
+    array: NDArray[np.uint8]
+
+
+class Device:
+    def __init__(self, name: str = "local-task", threads: int | None = None) -> None:
+        self.name = canonical_name(name)
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+            raise ConfigError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
+        self.threads = threads or default_threads()
+        with _FLAGS_LOCK:
+            rt.flags.parse_flags(
+                f"--task_topology_group_count={self.threads}",
+                f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
+                f"--task_worker_stack_size={_STACK_BYTES}",
+            )
+            # The driver that `get_driver` caches would ignore a new count.
+            self._driver = rt._binding.create_hal_driver(self.name)
+            self.hal = self._driver.create_default_device()
+
+    def allocate(self, size: int) -> HostBuffer:
+        """Zeroed memory that costs nothing until it is touched."""
+        try:
+            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+            memory = mmap.mmap(-1, size, **private)
+        except (OSError, OverflowError) as error:
+            raise ConfigError(
+                f"Can't reserve {size / 2**30:,.1f} GiB of memory ({error}). Use a smaller cache."
+            ) from error
+        array = np.frombuffer(memory, np.uint8)
+        buffer = self.hal.allocator.import_host_allocation(
+            array,
+            rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE,
+            rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING,
+        )
+        return HostBuffer(buffer, array)
+
+    def close(self) -> None:
+        """Ends the worker threads, once no executor holds the device."""
+        self.hal = self._driver = None

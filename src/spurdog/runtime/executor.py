@@ -1,0 +1,132 @@
+"""Runs a bundle's `step` function."""
+
+from array import array
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
+
+from spurdog.core.bundle import PARAMETER_SCOPE, Bundle, Manifest
+from spurdog.core.errors import ModelError
+from spurdog.core.step import Capabilities, StepBatch, StepCost, StepResult
+from spurdog.runtime.device import Device, HostBuffer
+from spurdog.runtime.sampling import answer
+
+_MAX_ROWS = 512
+_MAX_OUTPUTS = 128
+_STEP_SECONDS = 0.1
+# Reading the weights takes as long as this many rows, so a slow model's steps are never smaller.
+_FEWEST_ROWS = 64
+
+
+def _step_cost(manifest: Manifest, threads: int) -> StepCost:
+    """In multiplications, or the number that would take as long."""
+    shape = manifest.shape
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    row = shape.layers * shape.width * (2 * queries + 2 * keys + 3 * shape.hidden)
+    output = shape.vocab_size * shape.width
+    pair, cached = shape.layers * queries * 5, shape.layers * keys * 40
+    budget = max(
+        _STEP_SECONDS * threads * manifest.program.products_per_second, _FEWEST_ROWS * (row + output)
+    )
+    return StepCost(row / budget, pair / budget, cached / budget, output / budget)
+
+
+class BundleExecutor:
+    def __init__(self, bundle: Bundle, device: Device, total_pages: int, max_context: int) -> None:
+        manifest, program = bundle.manifest, bundle.manifest.program
+        self.capabilities = Capabilities(
+            vocab_size=manifest.shape.vocab_size,
+            max_context=max_context,
+            page_tokens=program.page_tokens,
+            total_pages=total_pages,
+            max_rows=_MAX_ROWS,
+            max_spans=_MAX_OUTPUTS,
+            max_outputs=_MAX_OUTPUTS,
+            cost=_step_cost(manifest, device.threads),
+        )
+        self._program, self._threads = program, device.threads
+        tables = _MAX_OUTPUTS * -(-max_context // program.page_tokens)
+        self._plan = device.allocate(4 * (6 * _MAX_ROWS + _MAX_OUTPUTS + tables))
+        self._work = device.allocate(4 * (_MAX_ROWS + 1) * program.work_words)
+        self.pool = device.allocate(total_pages * program.page_bytes)
+        self._logits = device.allocate(4 * _MAX_OUTPUTS * program.logits_words)
+        self._views = [_as_words(buffer) for buffer in (self._plan, self._work, self.pool, self._logits)]
+        self._load(bundle, device)
+
+    def _load(self, bundle: Bundle, device: Device) -> None:
+        try:
+            instance, weights = rt.VmInstance(), rt.ParameterIndex()
+            weights.load(str(bundle.weights))
+            module = rt.VmModule.copy_buffer(instance, bundle.program.read_bytes())
+            parameters = rt.create_io_parameters_module(
+                instance, weights.create_provider(scope=PARAMETER_SCOPE)
+            )
+            self._context = rt.VmContext(
+                instance, [parameters, rt.create_hal_module(instance, device.hal), module]
+            )
+        except (OSError, RuntimeError, ValueError, IndexError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ModelError(
+                f"Can't load {bundle.weights} ({cause}). Remove its folder and compile again."
+            ) from error
+        self._function = module.lookup_function("step")
+
+    def run(self, batch: StepBatch) -> StepResult:
+        rows, vocab_size = self._invoke(batch), self.capabilities.vocab_size
+        best, log_totals = rows[:, -2].view(np.int32).tolist(), rows[:, -1].tolist()
+        answered = iter(zip(rows[:, :vocab_size], best, log_totals, strict=True))
+        return StepResult([[answer(want, *next(answered)) for want in span.wants] for span in batch.spans])
+
+    def logits(self, batch: StepBatch) -> NDArray[np.float32]:
+        """Runs a step, and gives a copy of the logits of each row that something is wanted of."""
+        return self._invoke(batch)[:, : self.capabilities.vocab_size].copy()
+
+    def _invoke(self, batch: StepBatch) -> NDArray[np.float32]:
+        plan, counts = self._write_plan(batch)
+        self._plan.array[: 4 * len(plan)] = np.frombuffer(plan, np.uint8)
+        arguments = rt.VmVariantList(len(self._views) + len(counts) + 1)
+        for view in self._views:
+            arguments.push_ref(view)
+        for count in (*counts, self._threads):
+            arguments.push_int(count)
+        self._context.invoke(self._function, arguments, rt.VmVariantList(len(self._views)))
+        return self._logits.array.view(np.float32).reshape(_MAX_OUTPUTS, -1)[: counts[1]]
+
+    def _write_plan(self, batch: StepBatch) -> tuple["array[int]", tuple[int, int, int]]:
+        """The plan that `Program` describes, and its counts of rows, outputs and tiles."""
+        page_tokens, tile_rows = self._program.page_tokens, self._program.tile_rows
+        plan, outputs, tables = array("i"), array("i"), array("i")
+        tiles, rows = [], 0
+        for span in batch.spans:
+            count = len(span.tokens)
+            for position, token in enumerate(span.tokens, span.start):
+                plan.extend((token, position, span.pages[position // page_tokens]))
+            for first in range(0, count, tile_rows):
+                height = min(tile_rows, count - first)
+                tiles.append(
+                    ((span.start + first + height) * (height + 4), rows + first, height, len(tables))
+                )
+            tables.extend(span.pages[: -(-(span.start + count) // page_tokens)])
+            rows += count
+            outputs.extend(range(rows - len(span.wants), rows))
+        # The kernels check no bounds.
+        if not 0 < rows <= _MAX_ROWS or len(outputs) > _MAX_OUTPUTS:
+            raise ValueError(
+                f"A step of {rows} rows and {len(outputs)} outputs is beyond this executor's limits."
+            )
+        plan += outputs
+        tables_at = len(plan) + 3 * len(tiles)
+        # The costliest tiles go first, so that the threads finish together.
+        for _, first, height, table in sorted(tiles, reverse=True):
+            plan.extend((first, height, tables_at + table))
+        return plan + tables, (rows, len(outputs), len(tiles))
+
+    def close(self) -> None:
+        """Releases the weights and the cache."""
+        for name in ("_function", "_context", "_views", "_plan", "_work", "pool", "_logits"):
+            self.__dict__.pop(name, None)
+
+
+def _as_words(memory: HostBuffer) -> object:
+    return rt.HalBufferView(memory.buffer, [len(memory.array) // 4], rt.HalElementType.INT_32)
