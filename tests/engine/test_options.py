@@ -1,0 +1,45 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from spurdog import Options, RequestError
+from spurdog.core.options import Params
+
+BAD = {
+    "max_tokens": [0, -1, 1.5, "3", True],
+    "temperature": [-0.1, float("nan"), float("inf"), 10**400, "hot"],
+    "top_p": [-0.1, 1.1, float("nan")],
+    "top_k": [-2, 0.5],
+    "min_p": [-1, 2],
+    "seed": [2**64, -(2**63) - 1, 1.0],
+    "stop": ["", [""], [1], 7, b"x", ["x"] * 257, "x" * 4097],
+    "ignore_eos": [1, "yes"],
+    "top_logprobs": [-1, 101],
+}
+
+
+def test_every_option_is_typed_read_and_tested():
+    assert (
+        Options.__annotations__.keys() == {field.name for field in dataclasses.fields(Params)} == BAD.keys()
+    )
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_value_is_refused_by_name(name):
+    for value in BAD[name]:
+        with pytest.raises(RequestError) as refusal:
+            Params.of({name: value})
+        assert refusal.value.param == name
+
+
+@pytest.mark.parametrize("kind", [TypeError, RequestError])
+def test_a_misspelt_option_raises_with_a_suggestion(kind):
+    with pytest.raises(kind, match="Did you mean max_tokens"):
+        Params.of({"max_token": None})
+
+
+def test_none_is_absent_and_the_models_defaults_come_before_openais():
+    options = {"temperature": None, "top_k": np.int64(0), "stop": "\n"}
+    params = Params.of(options, {"temperature": 0.6, "top_k": 20})
+    assert params == Params(temperature=0.6, top_k=0, top_p=1.0, stop=("\n",))

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from text import toys
+
+from spurdog.text.codec import TextCodec
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory, real_model) -> dict[str, Path]:
+    made = {kind: toys.write(tmp_path_factory.mktemp(kind), kind) for kind in ("llama2", "mistral", "words")}
+    return {**made, "smollm2": Path(snapshot_download(real_model, allow_patterns=["*.json"]))}
+
+
+@pytest.fixture(scope="session")
+def codecs(folders) -> dict[str, TextCodec]:
+    return {kind: TextCodec(folder) for kind, folder in folders.items()}
