@@ -1,0 +1,3 @@
+from spurdog.cli import main
+
+main(prog_name="spurdog")

@@ -1,0 +1,44 @@
+"""The `spurdog` command. Each command imports what is heavy only when it runs, so `--help` answers at once."""
+
+import errno
+import os
+from typing import Any
+
+import click
+
+from spurdog.cli.compile import compile_model
+from spurdog.cli.run import run
+from spurdog.cli.serve import serve
+from spurdog.core.errors import SpurdogError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        # Nothing here multiplies matrices in numpy, so its thread pool would only take memory and cores.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        try:
+            return super().invoke(ctx)
+        except SpurdogError as error:
+            raise click.ClickException(str(error)) from None
+        except OSError as error:
+            if error.errno == errno.EPIPE:  # As in `| head`. click ends quietly.
+                raise
+            way_out = " Free some space." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            where = f": {error.filename}" if error.filename else ""
+            raise click.ClickException(f"{error.strerror or error}{where}.{way_out}") from None
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, run, compile_model],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="spurdog", message="spurdog %(version)s")
+def main() -> None:
+    """Run large language models compiled to IREE VMFBs.
+
+    MODEL is a Hugging Face Hub id, a checkpoint folder or a bundle folder.
+    """

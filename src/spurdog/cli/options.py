@@ -1,0 +1,42 @@
+"""The flags that choose how a model is loaded. Each is the `LLM` argument of the same name."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+weights_option = click.option(
+    "--weights", metavar="FORMAT", help="How the weights are stored.  [default: int8, or what a bundle has]"
+)
+
+
+def model_options(command: _Command) -> _Command:
+    options = [
+        weights_option,
+        click.option("--device", metavar="NAME", help="The IREE device.  [default: local-task, the CPU]"),
+        click.option(
+            "--threads", type=int, metavar="N", help="Threads to compute on.  [default: one a core]"
+        ),
+        click.option(
+            "--kv-cache-tokens",
+            type=int,
+            metavar="N",
+            help="The KV cache's size.  [default: a full context and 16 chats, where memory allows]",
+        ),
+        click.option(
+            "--max-context",
+            type=int,
+            metavar="N",
+            help="The most tokens of prompt plus reply.  [default: the model's]",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def say(message: str) -> None:
+    """Everything but a model's answer goes to stderr."""
+    click.echo(message, err=True)

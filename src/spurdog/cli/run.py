@@ -1,0 +1,49 @@
+"""`spurdog run`."""
+
+import io
+import sys
+import time
+from typing import Any
+
+import click
+
+import spurdog
+from spurdog.cli.options import model_options, say
+
+
+@click.command()
+@click.argument("model")
+@click.argument("prompt")
+@click.option(
+    "--max-tokens", type=int, metavar="N", help="The longest answer.  [default: the rest of the context]"
+)
+@click.option("--temperature", type=float, metavar="T", help="0 is greedy.  [default: the model's, or 1]")
+@click.option("--seed", type=int, metavar="N", help="Gives the same answer each time.")
+@model_options
+def run(
+    model: str, prompt: str, max_tokens: int | None, temperature: float | None, seed: int | None, **load: Any
+) -> None:
+    """Print MODEL's answer to PROMPT.
+
+    PROMPT is a user message if the model has a chat template, and otherwise text to continue.
+    """
+    from spurdog.core.options import Params
+
+    options: spurdog.Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    Params.of(options)  # A mistake should not cost a download.
+    if not prompt:
+        raise click.BadParameter("it is empty.", param_hint="PROMPT")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model writes characters that some encodings lack.
+
+    with spurdog.LLM(model, **load) as llm:
+        say(str(llm.info))
+        start = time.perf_counter()
+        with (llm.submit_chat if llm.has_chat_template else llm.submit)(prompt, **options) as handle:
+            for outputs in handle:
+                last = outputs[0]
+                print(last.text, end="", flush=True)
+        print(flush=True)
+        tokens, seconds = last.usage.completion_tokens, time.perf_counter() - start
+        cut = ", cut at the length limit" if last.finish_reason == "length" else ""
+        say(f"{tokens:,} tokens in {seconds:.2f} s ({tokens / seconds:,.0f} a second){cut}")

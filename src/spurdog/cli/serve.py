@@ -1,0 +1,92 @@
+"""`spurdog serve`."""
+
+import errno
+import gc
+import math
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+import spurdog
+from spurdog.cli.options import model_options, say
+
+
+@click.command()
+@click.argument("model")
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    metavar="N",
+    help="0 picks a free one.",
+)
+@model_options
+@click.option(
+    "--max-queue", type=int, metavar="N", help="Prompts that may wait before a 429.  [default: 4096]"
+)
+@click.option(
+    "--drain-timeout",
+    type=float,
+    default=10,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long requests may go on after SIGTERM or Ctrl-C.",
+)
+def serve(model: str, host: str, port: int, drain_timeout: float, **load: Any) -> None:
+    """Serve MODEL with OpenAI's HTTP API."""
+    if not 0 <= drain_timeout < math.inf:
+        raise click.BadParameter("it must be 0 or more seconds.", param_hint="--drain-timeout")
+    # Until the server takes this signal over, it unwinds a download or a compile, leaving no files behind.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    # Bound first, so a busy port costs no download. Not listening yet, so nothing connects too early.
+    with _bind(host, port) as listener, spurdog.LLM(model, **load) as llm:
+        from spurdog.server.runner import Runner
+
+        runner = Runner(spurdog.create_app(llm), drain_timeout, say)
+        _settle()
+        with _explained(host, port):
+            listener.listen(runner.config.backlog)
+        address, port = listener.getsockname()[:2]
+        say(str(llm.info))
+        say(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
+        runner.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    with _explained(host, port):
+        # IPv4 sorts first, and is what clients of a name such as localhost can be relied on to try.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+        if sys.platform != "win32":  # There it would let two servers share a port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            message = f"Port {port} on {host} is in use. Stop what is using it, or choose another --port."
+        else:
+            reason = getattr(error, "strerror", error)
+            message = f"Can't listen on {host!r}, port {port}: {reason}. Check --host and --port."
+        raise click.ClickException(message) from None
+
+
+def _settle() -> None:
+    """Tunes the interpreter, which here, unlike in a library, is ours."""
+    # What start-up made lives for ever. Frozen, it adds nothing to the pauses of later collections.
+    gc.freeze()
+    # Back from a step, the engine waits this long for the GIL if a large request is being parsed.
+    sys.setswitchinterval(0.001)

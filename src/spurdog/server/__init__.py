@@ -1,0 +1,1 @@
+"""HTTP, over the public Python API. `exchange` runs a request; a protocol only translates."""

@@ -1,0 +1,170 @@
+"""One generating request from its body to its last byte, the same way for every protocol."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from spurdog import LLM, GenerationHandle, GenerationOutput, HandleDroppedError
+from spurdog.server.flights import Flight, Flights
+from spurdog.server.refusals import Refusal
+from spurdog.server.wire import parse_object, read_body
+
+KEEP_ALIVE_SECONDS = 1.0
+"""A proxy notices a lost client only when it has something to forward, so a stream is never quiet long."""
+INLINE_TOKENS = 256
+"""A longer reply is rendered off the event loop, since with logprobs it could hold up other streams."""
+
+
+class Translation(ABC):
+    """One request in one protocol's words."""
+
+    id_prefix: ClassVar[str]
+    stream: bool
+
+    @abstractmethod
+    def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
+        """Checks the request. This and `submit` run off the event loop."""
+
+    @abstractmethod
+    def submit(self) -> GenerationHandle: ...
+
+    @abstractmethod
+    def whole(self, outputs: Sequence[GenerationOutput]) -> Response: ...
+
+    @abstractmethod
+    def events(self, outputs: Mapping[int, GenerationOutput]) -> str:
+        """The events for one read, which may be none."""
+
+    @abstractmethod
+    def last_events(self, failure: Refusal | None) -> str: ...
+
+    @staticmethod
+    @abstractmethod
+    def refuse(refusal: Refusal) -> Response: ...
+
+
+class Exchange(Response):
+    """What a generating route returns. Being the response itself, it has the connection to watch."""
+
+    def __init__(self, llm: LLM, flights: Flights, protocol: type[Translation]) -> None:
+        super().__init__()
+        self._llm = llm
+        self._flights = flights
+        self._protocol = protocol
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        flight = events = None
+        try:
+            with self._flights.open(self._protocol.id_prefix, request.headers.get("x-request-id")) as flight:
+                body = await read_body(request)
+                with _beside(_drop_on_disconnect(receive, flight)):
+                    translation, handle = await asyncio.to_thread(self._admit, flight, body)
+                    del body
+                    if translation.stream:
+                        events = _EventStream(send)
+                        last = await events.pour(flight, translation, handle)
+                    else:
+                        response = await _whole(translation, handle)
+        except (ClientDisconnect, HandleDroppedError):
+            # Nobody will read it, but middleware fails if there is no response at all.
+            response, last = Response(status_code=499), ""
+        except Exception as error:
+            if events is None:
+                response = self._protocol.refuse(Refusal.of(error))
+            else:
+                last = translation.last_events(Refusal.of(error))
+
+        # The end is sent once the id is free, so a client that has its reply may use the id again.
+        if events is not None:
+            with suppress(ClientDisconnect):
+                await events.write(last, more=False)
+            return
+        if flight is not None:
+            response.headers["X-Request-Id"] = flight.request_id
+        await response(scope, receive, send)
+
+    def _admit(self, flight: Flight, body: bytes) -> tuple[Translation, GenerationHandle]:
+        translation = self._protocol(self._llm, flight.response_id, parse_object(body))
+        handle = translation.submit()
+        flight.attach(handle)
+        return translation, handle
+
+
+class _EventStream:
+    """There is no buffer here: while a slow client blocks `write`, the handle merges what it has missed."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._writes = 0
+        self._writing = False
+
+    async def pour(self, flight: Flight, translation: Translation, handle: GenerationHandle) -> str:
+        """Sends the headers and every output. Returns the events that end the stream."""
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+            (b"x-request-id", flight.request_id.encode()),
+        ]
+        await self._deliver({"type": "http.response.start", "status": 200, "headers": headers})
+        with _beside(self._keep_alive()):
+            while outputs := await handle.aread():
+                if sum(len(output.generated_ids) for output in outputs.values()) > INLINE_TOKENS:
+                    text = await asyncio.to_thread(translation.events, outputs)
+                else:
+                    text = translation.events(outputs)
+                if text:
+                    await self.write(text)
+        return translation.last_events(None)
+
+    async def write(self, text: str, more: bool = True) -> None:
+        self._writes += 1
+        await self._deliver({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    async def _deliver(self, message: dict[str, Any]) -> None:
+        self._writing = True
+        try:
+            await self._send(message)
+        except OSError:  # How some ASGI servers say that the client has gone.
+            raise ClientDisconnect from None
+        finally:
+            self._writing = False
+
+    async def _keep_alive(self) -> None:
+        # One slow timer a stream costs less than a time-out on every token.
+        with suppress(ClientDisconnect):
+            while True:
+                writes = self._writes
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if writes == self._writes and not self._writing:
+                    await self.write(": keep-alive\n\n")
+
+
+async def _whole(translation: Translation, handle: GenerationHandle) -> Response:
+    outputs = await handle.aread_all()
+    if sum(len(output.generated_ids) for output in outputs) > INLINE_TOKENS:
+        return await asyncio.to_thread(translation.whole, outputs)
+    return translation.whole(outputs)
+
+
+async def _drop_on_disconnect(receive: Receive, flight: Flight) -> None:
+    # A blocking receive, since `Request.is_disconnected` never sees it behind a BaseHTTPMiddleware.
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    flight.drop()
+
+
+@contextmanager
+def _beside(work: Coroutine[None, None, None]) -> Iterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()

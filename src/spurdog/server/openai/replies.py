@@ -1,0 +1,132 @@
+"""The shapes of replies. The code that builds them is checked against these, and so is the OpenAPI schema."""
+
+from typing import Generic, Literal, NotRequired, TypeVar
+
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from spurdog.server.refusals import Refusal
+from spurdog.server.wire import json_response
+
+_Choice = TypeVar("_Choice")
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Ending(TypedDict):
+    index: int
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: NotRequired[str | None]
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class TextChoice(Ending):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenLogprob(TokenLogprob):
+    top_logprobs: list[TokenLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChosenLogprob]
+    refusal: None
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+    refusal: None
+
+
+class ChatChoice(Ending):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class Delta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+
+
+class DeltaChoice(Ending):
+    delta: Delta
+    logprobs: ChatLogprobs | None
+
+
+class Reply(TypedDict, Generic[_Choice]):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[_Choice]
+    usage: NotRequired[Usage | None]
+
+
+class Completion(Reply[TextChoice]):
+    pass
+
+
+class ChatCompletion(Reply[ChatChoice]):
+    pass
+
+
+class ChatCompletionChunk(Reply[DeltaChoice]):
+    pass
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(TypedDict):
+    error: ErrorDetail
+
+
+def error_body(refusal: Refusal) -> Error:
+    kind = "rate_limit_error" if refusal.status == 429 else "invalid_request_error"
+    if refusal.status >= 500:
+        kind = "server_error"
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+def error_response(refusal: Refusal) -> Response:
+    return json_response(error_body(refusal), refusal.status, refusal.headers)

@@ -1,0 +1,49 @@
+"""The OpenAPI document. Routes read and write their own bodies, so FastAPI can't infer their shapes."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter
+
+_REF = "#/components/schemas/{model}"
+
+
+class Schema:
+    """Collects shapes as routes are added, and builds their schemas only if someone asks for the document."""
+
+    def __init__(self, app: FastAPI, error: type) -> None:
+        self._app = app
+        self._error = error
+        self._shapes: list[type] = []
+        app.openapi = self._document  # type: ignore[method-assign]
+
+    def of(self, reply: type, *, request: type | None = None, event: type | None = None) -> dict[str, Any]:
+        """The arguments that document a route."""
+        content = {"application/json": self._schema(reply)}
+        if event is not None:
+            content["text/event-stream"] = self._schema(event)
+        error = {"description": "A refusal", "content": {"application/json": self._schema(self._error)}}
+        arguments: dict[str, Any] = {"responses": {200: {"content": content}, "4XX": error, "5XX": error}}
+        if request is not None:
+            request_id = {
+                "name": "X-Request-Id",
+                "in": "header",
+                "description": "An id to cancel the request by.",
+                "schema": {"type": "string"},
+            }
+            body = {"required": True, "content": {"application/json": self._schema(request)}}
+            arguments["openapi_extra"] = {"requestBody": body, "parameters": [request_id]}
+        return arguments
+
+    def _schema(self, shape: type) -> dict[str, Any]:
+        if shape not in self._shapes:
+            self._shapes.append(shape)
+        return {"schema": {"$ref": _REF.format(model=shape.__name__)}}
+
+    def _document(self) -> dict[str, Any]:
+        document = FastAPI.openapi(self._app)
+        _, schemas = TypeAdapter.json_schemas(
+            [(shape, "validation", TypeAdapter(shape)) for shape in self._shapes], ref_template=_REF
+        )
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
