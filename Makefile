@@ -1,0 +1,46 @@
+# Each target makes its own virtual environment. It needs only Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+
+.PHONY: help serve test lint format
+
+help:
+	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8080"]   serve a model'
+	@echo 'make test [ARGS="-k stream"]                           run the tests'
+	@echo 'make lint                                              check style, types and imports'
+	@echo 'make format                                            fix what ruff can'
+
+serve: $(VENV)/.runtime
+	exec $(BIN)/spurdog serve "$(MODEL)" $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# A stamp is written last, so an interrupted step runs again.
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "spurdog needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.runtime: pyproject.toml $(VENV)/.created
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.created
+	$(INSTALL) -e '.[dev]'
+	@touch $@ $(VENV)/.runtime
