@@ -21,11 +21,12 @@ def test_workers_and_fibers_made_after_start_are_real():
     with SystemManager(device="cpu", threads=1) as manager:
         worker = manager.ls.create_worker("test-worker")
         fiber = manager.ls.create_fiber(worker)
-        [device] = fiber.devices_dict.values()
+        device = fiber.device(0)
+        assert fiber.devices_dict == {"cpu0": device} and fiber.device("cpu0") is device
         assert (fiber.worker, device.name, device.threads) == (worker, "local-task", 1)
         assert worker.call(threading.current_thread).result() is worker.thread
         assert worker.run(thread_name()).result() == "test-worker"
-        assert worker.call(manager.create_fiber, worker).result().device is device
+        assert worker.call(manager.create_fiber, worker).result().device(0) is device
     assert not worker.thread.is_alive()
 
 
@@ -79,6 +80,27 @@ def test_a_wrong_device_thread_count_or_worker_is_refused():
         one.create_fiber(other.create_worker("stranger"))
 
 
+def test_shortfins_arguments_are_honoured_or_refused():
+    for arguments in ((None, True), ([0], False), (["0"],)):
+        with SystemManager("local-task", *arguments, threads=1) as manager:
+            assert manager.threads == 1
+    for device_ids in ([1], [0, 0], [], 2, "0"):
+        with pytest.raises(ConfigError, match="device_ids"):
+            SystemManager("local-task", device_ids)
+    with pytest.raises(ConfigError, match="async_allocs"):
+        SystemManager(async_allocs="no")
+
+
+def test_a_repeated_worker_name_and_a_missing_device_are_refused():
+    with SystemManager(threads=1) as manager:
+        fiber = manager.ls.create_fiber(manager.ls.create_worker("twin"))
+        with pytest.raises(ConfigError, match="already has a worker named 'twin'"):
+            manager.ls.create_worker("twin")
+        for which in (1, "gpu0"):
+            with pytest.raises(ConfigError, match="It has cpu0"):
+                fiber.device(which)
+
+
 def test_the_lifespan_starts_and_shuts_down():
     manager = SystemManager(threads=1)
     worker = manager.create_worker("worker")
@@ -105,9 +127,9 @@ def test_every_order_of_calls_from_racing_threads_ends_and_leaks_no_thread():
     threads = psutil.Process().num_threads()
     try:
         with ThreadPoolExecutor(len(calls)) as pool:
-            for round_, order in zip(range(1000), itertools.cycle(itertools.permutations(calls))):
+            for round_, order in zip(range(1120), itertools.cycle(itertools.permutations(calls))):
                 manager = SystemManager(threads=1)
-                racing = round_ >= 120  # First each order in turn, then at once.
+                racing = round_ >= 120  # First each order in turn, then 1,000 races.
                 barrier = threading.Barrier(len(calls) if racing else 1)
                 futures = (pool.submit(attempt, call, manager, barrier) for call in order)
                 for future in list(futures) if racing else futures:

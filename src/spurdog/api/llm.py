@@ -69,7 +69,7 @@ class LLM:
         with ExitStack() as undo:
             self._own_manager = None
             if manager is None:
-                manager = self._own_manager = SystemManager(device or "local-task", threads)
+                manager = self._own_manager = SystemManager(device or "local-task", threads=threads)
                 undo.callback(manager.shutdown)
             # Before the download, so that a wrong device is reported at once.
             hardware = manager.device
@@ -101,7 +101,7 @@ class LLM:
             )
 
             fiber = manager._model_fiber()
-            executor = BundleExecutor(bundle, fiber.device, pages, context)
+            executor = BundleExecutor(bundle, fiber.device(0), pages, context)
             self._engine = Engine(executor, self._codec, fiber.worker, max_queue, step_timeout)
             undo.callback(self._engine.close)
             manager._adopt(self._engine)

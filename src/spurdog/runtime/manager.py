@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from types import MappingProxyType
 from typing import Protocol, Self
@@ -29,14 +29,34 @@ class SystemManager:
 
     No order can hang, because nothing waits for `start`: a worker runs once it is made, and the device is
     opened by whatever needs it first.
+
+    Args:
+        device: The IREE device: "local-task", also called "cpu".
+        device_ids: Which devices of that kind to use. The CPU is one device, number 0.
+        async_allocs: Whether a device may defer allocations. The CPU never does, which suits both values.
+        threads: The device's threads. The default is one for each physical core that the process may use.
     """
 
-    def __init__(self, device: str = "local-task", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        device: str = "local-task",
+        device_ids: Sequence[int | str] | None = None,
+        async_allocs: bool = True,
+        *,
+        threads: int | None = None,
+    ) -> None:
         self._device_name = canonical_name(device)
+        if device_ids is not None and device_ids not in ([0], ["0"], (0,), ("0",)):
+            raise ConfigError(
+                f"device_ids is {device_ids!r} but {self._device_name} is one device. Pass [0] or leave it out."
+            )
+        if not isinstance(async_allocs, bool):
+            raise ConfigError(f"async_allocs must be True or False, not {async_allocs!r}.")
         self._threads = threads
         self._lock = threading.RLock()
         self._device: Device | None = None
         self._workers: list[Worker] = []
+        self._names: set[str] = set()
         self._models: Fiber | None = None
         self._resources: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._closed = False
@@ -66,19 +86,22 @@ class SystemManager:
         _ = self.device
 
     def create_worker(self, name: str) -> Worker:
+        """Starts a thread. No two of a manager's workers may have the same name."""
         with self._lock:
             self._check()
-            worker = Worker(name, self._leave)
-            self._workers.append(worker)
-            self._holders += 1
+            if name in self._names:
+                raise ConfigError(f"This manager already has a worker named {name!r}. Choose another name.")
+            worker = self._spawn(name)
+            self._names.add(name)
             return worker
 
     def create_fiber(self, worker: Worker) -> Fiber:
+        """Binds one of this manager's workers to its device."""
         with self._lock:
             device = self.device
             if worker not in self._workers:
                 raise ConfigError(f"{worker!r} is not this manager's. Make one with its create_worker.")
-            return Fiber(worker, MappingProxyType({device.name: device}))
+            return Fiber(worker, MappingProxyType({"cpu0": device}))
 
     def shutdown(self, timeout: float = _SHUTDOWN_SECONDS) -> None:
         """Closes its models, ends its workers and frees the device. It is idempotent.
@@ -111,8 +134,14 @@ class SystemManager:
         with self._lock:
             self.start()
             if self._models is None:
-                self._models = self.create_fiber(self.create_worker("spurdog-engine"))
+                self._models = self.create_fiber(self._spawn("spurdog-engine"))
             return self._models
+
+    def _spawn(self, name: str) -> Worker:
+        worker = Worker(name, self._leave)
+        self._workers.append(worker)
+        self._holders += 1
+        return worker
 
     def _adopt(self, resource: _Closable) -> None:
         """Closes `resource` at shutdown, while the workers still run. Its `close` must not wait for them."""

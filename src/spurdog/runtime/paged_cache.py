@@ -32,7 +32,7 @@ class PagedCache:
         if self.dtype.hasobject or not self.dtype.itemsize:
             raise ConfigError(f"A device can't hold {self.dtype}. Use a numeric dtype.")
         self.total_pages = pages
-        self._device = fiber.device
+        self._device = fiber.device(0)
         self._lock = threading.Lock()
         self._check_device()
         self._memory: HostBuffer | None = self._device.allocate(

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
-from spurdog.core.errors import ClosedError
+from spurdog.core.errors import ClosedError, ConfigError
 from spurdog.runtime.device import Device
 
 _log = logging.getLogger(__name__)
@@ -108,7 +108,9 @@ class Fiber:
     worker: Worker
     devices_dict: Mapping[str, Device]
 
-    @property
-    def device(self) -> Device:
-        """The first device."""
-        return next(iter(self.devices_dict.values()))
+    def device(self, which: int | str = 0) -> Device:
+        """A device, by its position or its name in `devices_dict`."""
+        for position, (name, device) in enumerate(self.devices_dict.items()):
+            if which in (position, name):
+                return device
+        raise ConfigError(f"This fiber has no device {which!r}. It has {', '.join(self.devices_dict)}.")
