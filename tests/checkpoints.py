@@ -89,6 +89,16 @@ def random_tensors(config):
     return {name: values.astype(ml_dtypes.bfloat16) for name, values in tensors.items()}
 
 
+def outlier_tensors():
+    """One outlier to a group. The transform spreads it evenly, which gives the largest integer sums."""
+    tensors = random_tensors(TINY)
+    for name, values in tensors.items():
+        if "proj" in name:
+            values[:, ::32] = 30
+    tensors["model.embed_tokens.weight"][:, ::32] = 1000
+    return tensors
+
+
 def byte_tokenizer():
     """Token n is byte n."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}

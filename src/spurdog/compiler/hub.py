@@ -42,14 +42,14 @@ def _explain(model: str, error: BaseException) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"The Hub has no such revision as {model}. Check what follows the @."
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return f"{model} has no config.json on the Hub. Check the name, and that it is a transformers checkpoint."
+        return f"{model} has no config.json on the Hub. Check that it names a transformers checkpoint."
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         return (
             f"{model} is not a folder, and the Hub has no such model that you may read. "
             "Check the name; for a private or gated model, run `hf auth login` or set HF_TOKEN."
         )
     if isinstance(error, errors.LocalEntryNotFoundError):
-        return f"{model} is not a folder and is not cached, and the Hub can't be reached. Connect, or pass a folder."
+        return f"{model} is no folder, isn't cached, and the Hub can't be reached. Connect, or pass a folder."
     if isinstance(error, OSError) and error.strerror:
         return f"Can't download {model}: {error.strerror}. Free some space, or set HF_HOME to another disk."
     reason = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,4 +1,4 @@
-"""Finds or builds the program for a shape. Programs are cached apart from weights, so an upgrade costs seconds."""
+"""Finds or builds the program for a shape. It is cached apart from weights, so an upgrade costs seconds."""
 
 import hashlib
 import json

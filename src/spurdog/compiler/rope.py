@@ -37,7 +37,8 @@ def read_rope(config: Config, head_size: int, max_context: int) -> tuple[tuple[f
 def _blend(frequencies: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:
     """Divides each frequency by `factor` to the extent, from 0 to 1, that `slowed` says."""
     share = slowed.clip(0, 1)
-    return frequencies * (1 - share) + frequencies / factor * share
+    blended: Frequencies = frequencies * (1 - share) + frequencies / factor * share
+    return blended
 
 
 def _llama3(frequencies: Frequencies, rope: Config, trained: int) -> Frequencies:

@@ -75,7 +75,7 @@ def _stamps(folder: Path) -> list[tuple[str, int, int]]:
 
 
 def _from_hub(model: str, layout: str) -> Path:
-    """A plain id or a commit is looked up once, so later starts need no network. A branch is looked up each time."""
+    """A plain id or a commit is looked up once, so later starts need no network. A branch is every time."""
     repository, _, revision = model.partition("@")
 
     def reference(name: str) -> Path:

@@ -1,6 +1,7 @@
 """The CPUs that programs are built for, and which of them this machine is."""
 
 from dataclasses import dataclass
+from importlib import import_module
 
 from spurdog.compiler.kernels.targets import Avx2, Avx512Vnni, KernelSet, Tuning
 
@@ -12,18 +13,27 @@ class Target:
     cpu: str
     features: tuple[str, ...] = ()
     """What a CPU must have to run it, by LLVM's names."""
+    machine: str = ""
+    """The architecture, if it needs a particular one."""
 
     @property
     def compiler_flags(self) -> list[str]:
         features = ",".join(f"+{name}" for name in self.features)
-        return [f"--iree-llvmcpu-target-cpu={self.cpu}", f"--iree-llvmcpu-target-cpu-features={features}"]
+        triple = [f"--iree-llvmcpu-target-triple={self.machine}-unknown-unknown-eabi-elf"] * bool(
+            self.machine
+        )
+        return [
+            f"--iree-llvmcpu-target-cpu={self.cpu}",
+            f"--iree-llvmcpu-target-cpu-features={features}",
+            *triple,
+        ]
 
 
 _AVX2 = ("avx", "avx2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl", "avx512vnni")
 
-AVX512_VNNI = Target("avx512-vnni", Avx512Vnni(Tuning(16, 4, 8, 24, 150e9)), "x86-64-v4", _AVX512)
-AVX2 = Target("avx2", Avx2(Tuning(8, 2, 4, 8, 80e9)), "x86-64-v3", _AVX2)
+AVX512_VNNI = Target("avx512-vnni", Avx512Vnni(Tuning(16, 4, 8, 24, 150e9)), "x86-64-v4", _AVX512, "x86_64")
+AVX2 = Target("avx2", Avx2(Tuning(8, 2, 4, 8, 80e9)), "x86-64-v3", _AVX2, "x86_64")
 PORTABLE = Target("portable", KernelSet(Tuning(8, 1, 2, 4, 20e9)), "generic")
 TARGETS = (AVX512_VNNI, AVX2, PORTABLE)
 """Fastest first."""
@@ -31,8 +41,7 @@ TARGETS = (AVX512_VNNI, AVX2, PORTABLE)
 
 def host_features() -> frozenset[str]:
     """What both the CPU and the operating system support, as numpy found when it was imported."""
-    from numpy._core._multiarray_umath import __cpu_features__ as found
-
+    found = import_module("numpy._core._multiarray_umath").__cpu_features__
     return frozenset(name.lower().replace("fma3", "fma") for name, present in found.items() if present)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ MAX_THREADS = 64  # IREE's limit for one executor.
 _SPIN_MICROSECONDS = 200
 _STACK_BYTES = 1024 * 1024
 _CGROUP = Path("/sys/fs/cgroup")
+_TASKS = Path("/proc/self/task")
 # IREE reads a driver's settings from process-wide flags.
 _FLAGS_LOCK = threading.Lock()
 
@@ -58,9 +60,22 @@ def default_threads() -> int:
     return max(1, min(limits))
 
 
+@contextlib.contextmanager
+def _inheriting_affinity() -> Iterator[None]:
+    """Keeps the threads that start within it on this thread's CPUs. IREE lets its workers out onto all."""
+    if not _TASKS.is_dir():
+        yield
+        return
+    before = set(_TASKS.iterdir())
+    yield
+    for task in set(_TASKS.iterdir()) - before:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
+
+
 @dataclass(frozen=True)
 class HostBuffer:
-    """The same bytes seen by numpy and by the device. `array` keeps them mapped, so it must outlive `buffer`."""
+    """Bytes seen by numpy and by the device. `array` keeps them mapped, so it must outlive `buffer`."""
 
     buffer: Any
     array: NDArray[np.uint8]
@@ -79,8 +94,9 @@ class Device:
                 f"--task_worker_stack_size={_STACK_BYTES}",
             )
             # The driver that `get_driver` caches would ignore a new count.
-            self._driver = rt._binding.create_hal_driver(self.name)
-            self.hal = self._driver.create_default_device()
+            with _inheriting_affinity():
+                self._driver = rt._binding.create_hal_driver(self.name)
+                self.hal = self._driver.create_default_device()
 
     def allocate(self, size: int) -> HostBuffer:
         """Zeroed memory that costs nothing until it is touched."""

@@ -27,15 +27,15 @@ class KernelSet:
 
     def word_dot(self, total: Value, a: Value, b: Value) -> Value:
         """Adds to each i32 lane the two products of the i16 pairs in that lane of `a` and `b`."""
-        products = a.bitcast("i16").to("i32") * b.bitcast("i16").to("i32")
-        even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
-        return total + (even + odd)
+        # By shifts: widening the pairs and adding alternate lanes is miscompiled for x86 by IREE 3.14.
+        return total + ((a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16))
 
     def byte_dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
         """Adds to each lane of a running total the four products of the bytes in that lane."""
         u, s = unsigned.bitcast("i16"), signed.bitcast("i16")
         for a, b in ((u & 255, s << 8 >> 8), (u >> 8 & 255, s >> 8)):
-            total = self.word_dot(total, a.bitcast("i32"), b.bitcast("i32"))
+            products = (a * b).bitcast("i32")  # Each fits in 16 bits.
+            total = total + ((products << 16 >> 16) + (products >> 16))
         return total
 
     def byte_total(self, total: Value) -> Value:

@@ -23,7 +23,7 @@ class Module(Block):
 
     def parameter(self, name: str, size: int) -> tuple[str, str]:
         """Loads `size` bytes from the parameter archive. Returns the value and its type."""
-        symbol, type_ = f'@"{name}"', f"tensor<{size}xi8>"
+        symbol, type_ = f'@"parameter.{name}"', f"tensor<{size}xi8>"
         source = f'#flow.parameter.named<"{self._scope}"::"{name}">'
         self._globals[name] = f"util.global private {symbol} = {source} : {type_}"
         return self.op(f"util.global.load {symbol} : {type_}", INDEX).name, type_

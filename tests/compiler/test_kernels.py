@@ -1,0 +1,120 @@
+"""Real VMFBs against transformers, and against themselves under any batching."""
+
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoints import VARIANTS, outlier_tensors, write_checkpoint
+from stepping import PAGES, REFERENCE, all_logits, log_softmax, running, span
+
+from spurdog.compiler.generator import compile_program
+from spurdog.compiler.store import prepare
+from spurdog.compiler.targets import TARGETS, host_features
+from spurdog.core.step import Draw, Span, StepBatch
+
+HERE = [target for target in TARGETS if host_features().issuperset(target.features)]
+every_target = pytest.mark.parametrize("target", HERE, ids=lambda target: target.name)
+TOKENS = REFERENCE["tokens"]
+
+
+def assert_close(logits, case):
+    expected = REFERENCE[case].astype(np.float32)
+    errors = np.abs(logits[REFERENCE["rows"]] - expected).max(1) / np.ptp(expected, axis=1)
+    # Rounding alone, simulated in numpy, moves these random models by 1 to 2% of the spread.
+    assert errors.mean() < 0.03 and errors.max() < 0.05
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return {
+        name: write_checkpoint(tmp_path_factory.mktemp(name), config) for name, config in VARIANTS.items()
+    }
+
+
+@every_target
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(checkpoints, variant, target):
+    with running(prepare(checkpoints[variant], target=target)) as executor:
+        assert_close(all_logits(executor, TOKENS), variant)
+
+
+def test_a_real_model_matches_transformers(real_model):
+    with running(prepare(real_model)) as executor:
+        found = log_softmax(all_logits(executor, REFERENCE["real tokens"]))
+    top, expected = REFERENCE["real top"].astype(int), REFERENCE["real logprobs"]
+    errors = np.abs(np.take_along_axis(found, top, 1) - expected)
+    assert (np.exp(expected) * errors).sum(1).mean() < 0.04
+    assert (found.argmax(1) == top[:, 0]).mean() > 0.95
+
+
+@every_target
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_bits_ignore_chunks_neighbours_threads_and_unused_slots(checkpoints, variant, target):
+    bundle, dice = prepare(checkpoints[variant], target=target), random.Random(0)
+    prompts = [TOKENS, TOKENS[::-1][:170], TOKENS[50:90]]
+    with running(bundle, threads=1) as executor:
+        solo = [all_logits(executor, prompt, chunk=128) for prompt in prompts]
+
+    for threads in (2, 3):
+        with running(bundle, threads) as executor:
+            executor.pool.array[:] = 0xFF  # NaN as a float of any width.
+            shuffled = dice.sample(range(PAGES), PAGES)
+            tables, done = [shuffled[n :: len(prompts)] for n in range(len(prompts))], [0] * len(prompts)
+            while unfinished := [n for n, prompt in enumerate(prompts) if done[n] < len(prompt)]:
+                spans, expected = [], []
+                for n in dice.sample(unfinished, dice.randint(1, len(unfinished))):
+                    stop = min(done[n] + dice.choice([1, 1, 2, 3, 7, 16, 41]), len(prompts[n]))
+                    spans.append(span(prompts[n], done[n], stop, tables[n]))
+                    expected.append(solo[n][done[n] : stop])
+                    done[n] = stop
+                np.testing.assert_array_equal(executor.logits(StepBatch(spans)), np.concatenate(expected))
+
+
+@every_target
+def test_the_programs_own_choice_and_logprob_agree_with_its_logits(checkpoints, target):
+    with running(prepare(checkpoints["odd"], target=target)) as executor:
+        logprobs = log_softmax(all_logits(executor, TOKENS[:40]))
+        batch = StepBatch([Span(TOKENS[:40].tolist(), 0, [0, 1, 2], [Draw((0, 0, 0), 300)] * 40)])
+        [choices] = executor.run(batch).choices
+    assert [choice.token for choice in choices] == logprobs.argmax(1).tolist()
+    np.testing.assert_allclose([choice.logprob for choice in choices], logprobs.max(1), atol=1e-5)
+
+
+@every_target
+def test_outliers_overflow_nothing(tmp_path, target):
+    with running(prepare(write_checkpoint(tmp_path, tensors=outlier_tensors()), target=target)) as executor:
+        assert_close(all_logits(executor, TOKENS), "outliers")
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_target_compiles_on_any_host(tiny_model, tmp_path, target):
+    target = replace(target, machine=target.machine or "aarch64")
+    compile_program(prepare(tiny_model).manifest.shape, target, tmp_path / "p.vmfb")
+    assert b"\x7fELF" in (tmp_path / "p.vmfb").read_bytes()
+
+
+def test_iree_run_module_runs_a_bundle(tiny_model, tmp_path):
+    bundle = prepare(tiny_model)
+    program = bundle.manifest.program
+    # Token 7 at position 0 in page 0; row 0 is wanted; one tile, whose table is at word 7.
+    sizes = [program.work_words * 2, program.page_bytes // 4, program.logits_words]
+    inputs = ["8xi32=7 0 0 0 0 1 7 0", *(f"{size}xi32=0" for size in sizes), *["1"] * 4]
+    command = [
+        Path(sys.executable).with_name("iree-run-module"),
+        "--device=local-task",
+        f"--module={bundle.program}",
+        f"--parameters=model={bundle.weights}",
+        "--function=step",
+        *(f"--input={text}" for text in inputs),
+        *["--output="] * 3,
+        f"--output=@{tmp_path / 'logits.npy'}",
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    with running(bundle) as executor:
+        np.testing.assert_array_equal(
+            np.load(tmp_path / "logits.npy").view(np.float32)[:300], all_logits(executor, [7])[0]
+        )

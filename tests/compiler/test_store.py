@@ -1,0 +1,149 @@
+"""Bundles and the cache."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from checkpoints import TINY, random_tensors, write_checkpoint
+from stepping import all_logits, running
+
+from spurdog import ConfigError, ModelError
+from spurdog.compiler import packing, store
+from spurdog.compiler.targets import PORTABLE
+
+PREPARE = "import sys; from spurdog.compiler.store import prepare; prepare(sys.argv[1])"
+
+
+def logits(bundle):
+    with running(bundle) as executor:
+        return all_logits(executor, [5, 6, 7])
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def exported(tiny_model, tmp_path):
+    return store.export(tiny_model, tmp_path / "bundle").text
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPURDOG_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_an_exported_bundle_stands_alone(tiny_model, exported, tmp_path, monkeypatch):
+    expected = logits(store.prepare(tiny_model))
+    monkeypatch.setenv("SPURDOG_CACHE", str(tmp_path / "unused"))
+    np.testing.assert_array_equal(logits(store.prepare(exported.rename(tmp_path / "moved"))), expected)
+    assert not (tmp_path / "unused").exists()
+
+
+def test_export_overwrites_nothing(tiny_model, exported):
+    with pytest.raises(ModelError, match="not an empty folder"):
+        store.export(tiny_model, exported)
+
+
+def test_a_bundle_for_another_cpu_is_rebuilt_into_the_cache(exported, cache):
+    manifest = json.loads((exported / "manifest.json").read_text())
+    manifest["program"]["key"] = "made elsewhere"
+    (exported / "manifest.json").write_text(json.dumps(manifest))
+    before = contents(exported)
+    bundle = store.prepare(exported, target=PORTABLE)
+    assert bundle.program.is_relative_to(cache) and bundle.weights.parent == exported
+    assert np.isfinite(logits(bundle)).all()
+    assert contents(exported) == before
+
+
+def test_a_damaged_program_is_never_loaded(tiny_model, exported):
+    (exported / "program.vmfb").write_bytes(b"junk")
+    np.testing.assert_array_equal(logits(store.prepare(exported)), logits(store.prepare(tiny_model)))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("weights.irpa", lambda data: data[:-1], "bytes but should have"),
+        ("manifest.json", lambda data: data[:20], "not valid JSON"),
+        ("manifest.json", lambda data: b"{}", "not a spurdog manifest"),
+        ("manifest.json", lambda data: data.replace(b'_version": 1', b'_version": 99'), "Upgrade spurdog"),
+        ("manifest.json", lambda data: data.replace(b'"layers": 2', b'"layers": -2'), "layers is -2"),
+    ],
+)
+def test_a_damaged_bundle_is_explained(exported, name, change, words):
+    (exported / name).write_bytes(change((exported / name).read_bytes()))
+    with pytest.raises(ModelError, match=words):
+        store.prepare(exported)
+
+
+def test_an_edited_checkpoint_is_packed_again_but_not_compiled_again(tmp_path):
+    first = store.prepare(write_checkpoint(tmp_path))
+    assert store.prepare(tmp_path) == first
+    write_checkpoint(tmp_path, tensors={name: -values for name, values in random_tensors(TINY).items()})
+    second = store.prepare(tmp_path)
+    assert second.weights.read_bytes() != first.weights.read_bytes()
+    assert second.program == first.program
+
+
+def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
+    weights = store.prepare(write_checkpoint(tmp_path)).weights
+    whole = weights.read_bytes()
+    os.truncate(weights, 100)
+    assert store.prepare(tmp_path).weights.read_bytes() == whole
+
+
+def test_a_full_disk_is_explained_and_leaves_no_entry(tiny_model, empty_cache, monkeypatch):
+    def fill(checkpoint, path):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(packing, "write_weights", fill)
+    with pytest.raises(ModelError, match=r"No space left.*SPURDOG_CACHE"):
+        store.prepare(tiny_model)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
+    with pytest.raises(ModelError, match="the disk has 0 MB free"):
+        store.prepare(tiny_model)
+    assert not [path for path in (empty_cache / "weights").iterdir() if path.is_dir()]
+
+
+def test_a_killed_build_and_two_at_once_leave_a_cache_that_works(tiny_model, empty_cache):
+    def start():
+        return subprocess.Popen(
+            [sys.executable, "-c", PREPARE, tiny_model], stderr=subprocess.PIPE, text=True
+        )
+
+    with start() as victim:
+        assert any("Compiling" in line for line in victim.stderr)
+        victim.kill()
+    pair = [start(), start()]
+    messages = "".join(process.communicate()[1] for process in pair)
+    assert [process.returncode for process in pair] == [0, 0]
+    assert messages.count("Compiling") == 1
+    assert np.isfinite(logits(store.prepare(tiny_model))).all()
+
+
+def test_a_cached_hub_model_needs_neither_the_hub_nor_its_download(real_model, tmp_path):
+    store.prepare(real_model)
+    check = "; assert not {'huggingface_hub', 'iree.compiler'} & set(sys.modules)"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", PREPARE + check, real_model], env=offline, check=True)
+
+
+def test_what_is_no_model_is_explained(tiny_model, tmp_path):
+    for model, words in [
+        (tmp_path, "neither a checkpoint nor a bundle"),
+        (tmp_path / "absent", "There is no folder"),
+        (tiny_model / "config.json", "is a file"),
+        ("not a model id!", "neither a folder nor a Hub id"),
+    ]:
+        with pytest.raises(ModelError, match=words):
+            store.prepare(model)
+    with pytest.raises(ConfigError, match="'fp3' is not supported"):
+        store.prepare(tiny_model, "fp3")

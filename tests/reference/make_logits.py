@@ -1,0 +1,55 @@
+"""Writes logits.npz: what transformers computes in fp32. Only this needs torch.
+
+pip install torch transformers ml_dtypes && python tests/reference/make_logits.py
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent))
+from checkpoints import ROPE_CASES, TINY, VARIANTS, outlier_tensors, write_checkpoint  # noqa: E402
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def logits(model, tokens):
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(
+            torch.tensor([tokens])
+        ).logits[0]
+
+
+def main():
+    tokens = np.random.RandomState(1).randint(0, 300, 300)
+    rows = np.array([0, 1, 15, 16, 17, 100, 127, 128, 129, 200, 256, 299])
+    out = {"tokens": tokens.astype(np.int16), "rows": rows}
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {name: write_checkpoint(Path(scratch, name), config) for name, config in VARIANTS.items()}
+        folders["outliers"] = write_checkpoint(Path(scratch, "outliers"), tensors=outlier_tensors())
+        for name, folder in folders.items():
+            out[name] = logits(folder, tokens.tolist())[rows].numpy().astype(np.float16)
+        for name, fields in ROPE_CASES.items():
+            config = {key: value for key, value in TINY.items() if key != "rope_theta"} | fields
+            rope = LlamaRotaryEmbedding(
+                AutoConfig.from_pretrained(write_checkpoint(Path(scratch, name), config))
+            )
+            out[f"rope {name}"] = np.append(rope.inv_freq.numpy(), rope.attention_scaling)
+
+    text = " ".join((HERE.parents[1] / "LICENSE").read_text().split())
+    real_tokens = AutoTokenizer.from_pretrained(REAL)(text).input_ids[:600]
+    top = logits(REAL, real_tokens).log_softmax(-1).topk(8)
+    out["real tokens"] = np.array(real_tokens, np.uint16)
+    out["real top"] = top.indices.numpy().astype(np.uint16)
+    out["real logprobs"] = top.values.numpy()
+    np.savez_compressed(HERE / "logits.npz", **out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from spurdog import ConfigError
+from spurdog.runtime import device
+from spurdog.runtime.device import Device
+
+CONFINED = """
+import os, sys
+cpu = max(os.sched_getaffinity(0))
+os.sched_setaffinity(0, {cpu})
+import spurdog
+llm = spurdog.LLM(sys.argv[1], threads=2)
+llm.generate("a", max_tokens=5)
+print(all(os.sched_getaffinity(int(task)) == {cpu} for task in os.listdir("/proc/self/task")))
+print(spurdog.SystemManager().threads)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux has affinity masks")
+def test_threads_stay_within_the_affinity_of_the_process(tiny_model):
+    assert subprocess.check_output([sys.executable, "-c", CONFINED, tiny_model]).split() == [b"True", b"1"]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "350000 100000"}, 3),
+        ({"cpu.max": "20000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+    ],
+)
+def test_default_threads_are_the_physical_cores_within_the_quota(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(device, "_CGROUP", tmp_path)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    assert device.default_threads() == expected
+
+
+@pytest.mark.parametrize("options", [{"name": "tpu"}, {"threads": 0}, {"threads": 65}, {"threads": 1.5}])
+def test_a_device_that_cant_be_made_is_refused(options):
+    with pytest.raises(ConfigError):
+        Device(**options)
+
+
+def test_memory_is_spent_only_when_it_is_touched():
+    cpu, process = Device(threads=1), psutil.Process()
+    before = process.memory_info().rss
+    memory = cpu.allocate(1 << 30)
+    memory.array[: 1 << 20] = 1
+    assert process.memory_info().rss - before < 1 << 28
