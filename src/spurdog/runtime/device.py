@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,13 +64,17 @@ def default_threads() -> int:
 @contextlib.contextmanager
 def _inheriting_affinity() -> Iterator[None]:
     """Keeps the threads that start within it on this thread's CPUs. IREE lets its workers out onto all."""
-    if not _TASKS.is_dir():
+    if not _TASKS.is_dir() or len(os.sched_getaffinity(0)) == os.cpu_count():
         yield
         return
     before = set(_TASKS.iterdir())
     yield
+    deadline = time.monotonic() + 1
     for task in set(_TASKS.iterdir()) - before:
         with contextlib.suppress(OSError):
+            # A worker widens its own mask as it starts, so wait until it first sleeps.
+            while "(sleeping)" not in (task / "status").read_text() and time.monotonic() < deadline:
+                time.sleep(0.001)
             os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
 
 
