@@ -48,7 +48,7 @@ class SystemManager:
         self._device_name = canonical_name(device)
         if device_ids is not None and device_ids not in ([0], ["0"], (0,), ("0",)):
             raise ConfigError(
-                f"device_ids is {device_ids!r} but {self._device_name} is one device. Pass [0] or leave it out."
+                f"device_ids is {device_ids!r} but the CPU is one device. Pass [0] or leave it out."
             )
         if not isinstance(async_allocs, bool):
             raise ConfigError(f"async_allocs must be True or False, not {async_allocs!r}.")

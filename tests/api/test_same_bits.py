@@ -1,0 +1,111 @@
+"""Any history of scheduling gives a request the tokens and logprobs of its solo run, on compiled models."""
+
+import random
+from collections import Counter
+from contextlib import closing, contextmanager
+from dataclasses import astuple, replace
+
+import pytest
+from engine.fakes import ManualHost
+
+from spurdog import GenerationHandle, GenerationStatus
+from spurdog.compiler.store import prepare
+from spurdog.core.options import Params
+from spurdog.core.step import StepCost
+from spurdog.engine.engine import Engine
+from spurdog.runtime.device import Device
+from spurdog.runtime.executor import BundleExecutor
+from spurdog.text.codec import TextCodec
+
+SAMPLING = [{"temperature": 0}, {}, {"top_p": 0.8}, {"top_k": 5, "temperature": 1.5}, {"min_p": 0.1}]
+
+
+@contextmanager
+def hand_stepped(bundle, codec, pages, threads, budget=None):
+    """An engine and its step function. With a `budget`, it has small steps and a pool that starts as NaN."""
+    with closing(Device(threads=threads)) as device:
+        executor = BundleExecutor(bundle, device, pages, 512)
+        if budget:
+            executor.capabilities = replace(executor.capabilities, **budget)
+            executor.pool.array[:] = 0xFF
+        host = ManualHost()
+        engine = Engine(executor, codec, host, max_queue=1000, step_timeout=300)
+
+        def step():
+            if busy := bool(host.calls):
+                host.calls.popleft()()
+                engine.check_pool()
+            return busy
+
+        try:
+            yield engine, step
+        finally:
+            engine.close()
+            while step():
+                pass
+
+
+def make_requests(rng, count, page):
+    """Prompts share a stem, and end just short of a page so that replies have to fight for the next."""
+    stems = [rng.choices(range(256), k=2 * page) for _ in range(2)]
+    for seed in range(count):
+        length = rng.choice([1, 2, 2, 3]) * page - rng.randint(0, 6)
+        shared = rng.choice(stems)[: rng.choice([0, length - 1, length - 1, page + 3])][: length - 1]
+        options = {"max_tokens": rng.randint(4, 14), "seed": seed, "top_logprobs": 2, **rng.choice(SAMPLING)}
+        yield shared + rng.choices(range(256), k=length - len(shared)), Params.of(options)
+
+
+def random_budget(rng):
+    rows = rng.choice([7, 19, 64, 200])
+    cost = StepCost(*(share * rng.uniform(0.5, 2) / rows for share in (1, 0.004, 0.01, 0.5)))
+    return {"max_rows": rng.choice([rows, 512]), "max_spans": rng.randint(3, 12), "cost": cost}
+
+
+def bits(handle):
+    [output] = handle.read_all(timeout=0)
+    return astuple(replace(output, usage=None))
+
+
+@pytest.mark.parametrize(("model", "count", "histories"), [("tiny_model", 24, 20), ("real_model", 8, 3)])
+def test_every_survivor_matches_its_solo_run(request, model, count, histories):
+    bundle = prepare(request.getfixturevalue(model))
+    codec, page = TextCodec(bundle.text), bundle.manifest.page_tokens
+    requests = list(make_requests(random.Random(0), count, page))
+    solo = []
+    for prompt, params in requests:
+        with hand_stepped(bundle, codec, pages=4, threads=1) as (engine, step):
+            handle = GenerationHandle(engine.submit([prompt], params))
+            while step():
+                pass
+            solo.append(bits(handle))
+
+    seen = Counter()
+    for seed in range(histories):
+        rng = random.Random(seed)
+        pages, threads = rng.choice([4, 5, 6, 12]), 1 + seed % 3
+        with hand_stepped(bundle, codec, pages, threads, random_budget(rng)) as (engine, step):
+            arrivals, handles = rng.sample(range(count), count), {}
+            doomed = set(rng.sample(arrivals, count // 3))
+            while step() or arrivals:
+                while arrivals and rng.random() < 0.5:
+                    prompt, params = requests[index := arrivals.pop()]
+                    handles[index] = GenerationHandle(engine.submit([prompt], params))
+                for index in sorted(doomed & handles.keys()):
+                    if rng.random() < 0.08:
+                        seen[handles[index].get_status()] += 1
+                        handles.pop(index).drop()
+                seen["batched"] += engine.stats().running > 1
+            for index, handle in handles.items():
+                assert bits(handle) == solo[index], f"request {index} of history {seed}"
+            stats = engine.stats()
+            assert (stats.running, stats.waiting, stats.kv_pages_used) == (0, 0, 0)
+            seen.update(survivors=len(handles), preemptions=stats.preemptions, hits=stats.cached_tokens)
+    events = (
+        "survivors",
+        "batched",
+        "preemptions",
+        "hits",
+        GenerationStatus.QUEUED,
+        GenerationStatus.RUNNING,
+    )
+    assert all(seen[event] for event in events), seen

@@ -1,0 +1,69 @@
+"""What only a fresh interpreter can show: what is imported, and how it exits."""
+
+import subprocess
+import sys
+
+import pytest
+
+import spurdog
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
+
+
+def test_the_one_liner_answers(real_model):
+    line = (
+        "print(spurdog.LLM(sys.argv[1]).chat('What is the capital of France?', top_k=1, max_tokens=40).text)"
+    )
+    done = run(f"import spurdog, sys; {line}", real_model)
+    assert done.returncode == 0, done.stderr
+    assert "Paris" in done.stdout
+
+
+def test_importing_loads_no_library_and_starts_no_thread():
+    done = run("""
+import sys
+before = set(sys.modules)
+import spurdog
+print(*(name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names))
+import threading
+print(threading.active_count())
+""")
+    assert done.stdout.split() == ["spurdog", "1"], done.stderr
+
+
+def test_every_public_name_exists():
+    assert all(hasattr(spurdog, name) for name in dir(spurdog))
+    assert not hasattr(spurdog, "Engine")
+
+
+def test_a_cached_model_is_served_without_the_compiler(llm):
+    done = run(
+        """
+import spurdog, sys
+spurdog.LLM(sys.argv[1], threads=1).generate("a", max_tokens=1)
+print(*sys.modules)
+""",
+        llm.name,
+    )
+    modules = set(done.stdout.split())
+    assert "iree.runtime" in modules, done.stderr
+    assert not modules & {"iree.compiler", "torch", "transformers", "fastapi"}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "llm.generate('a', max_tokens=2)",
+        "handle = llm.submit(['a'] * 4000, ignore_eos=True); handle.read()",
+        "stream = llm.stream('a', ignore_eos=True); next(stream); sys.exit()",
+        "manager = spurdog.SystemManager(threads=1); manager.start(); "
+        "manager.create_worker('idle').run(asyncio.Event().wait())",
+    ],
+    ids=["idle", "busy", "mid-stream", "manager"],
+)
+def test_a_script_that_closes_nothing_exits_cleanly(llm, ending):
+    done = run(f"import asyncio, spurdog, sys\nllm = spurdog.LLM(sys.argv[1], threads=2)\n{ending}", llm.name)
+    assert (done.returncode, done.stderr) == (0, "")
