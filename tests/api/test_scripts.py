@@ -67,3 +67,16 @@ print(*sys.modules)
 def test_a_script_that_closes_nothing_exits_cleanly(llm, ending):
     done = run(f"import asyncio, spurdog, sys\nllm = spurdog.LLM(sys.argv[1], threads=2)\n{ending}", llm.name)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_request_in_flight_at_exit_is_told_of_the_shutdown_not_of_a_drop(llm):
+    done = run(
+        """
+import atexit, sys
+atexit.register(lambda: print(handle.get_status().name))  # Registered first, so it runs last.
+import spurdog
+handle = spurdog.LLM(sys.argv[1], threads=1).submit(["a"] * 4000, ignore_eos=True)
+""",
+        llm.name,
+    )
+    assert done.stdout.split() == ["FAILED"], done.stderr

@@ -1,4 +1,4 @@
-"""A model with no device, whose logits depend on what its pages really hold, and an engine stepped by hand."""
+"""A model with no device, whose logits depend on what its pages hold, and an engine stepped by hand."""
 
 import threading
 import zlib

@@ -22,7 +22,8 @@ class GenerationHandle:
     def __init__(self, stream: Stream, owner: object = None) -> None:
         self._stream = stream
         self._owner = owner  # Keeps the model open for `LLM(...).submit(...)`.
-        weakref.finalize(self, stream.drop)
+        # Not at exit, when a thread that is still reading should hear of a shutdown, not of a drop.
+        weakref.finalize(self, stream.drop).atexit = False
 
     @property
     def num_sequences(self) -> int:
