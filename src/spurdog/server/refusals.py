@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from spurdog.core.errors import ClosedError, EngineError, QueueFullError, RequestError
+from spurdog import ClosedError, EngineError, QueueFullError, RequestError
 
 
 class Refusal(Exception):

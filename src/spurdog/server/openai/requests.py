@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict
 
-from spurdog.core.options import MAX_TOP_LOGPROBS
 from spurdog.server.refusals import Refusal
 
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384
+MAX_TOP_LOGPROBS = 100
 
 # Options of OpenAI, vLLM and llama.cpp that would change the reply, with the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
