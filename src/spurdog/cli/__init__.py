@@ -1,4 +1,4 @@
-"""The `spurdog` command. Each command imports what is heavy only when it runs, so `--help` answers at once."""
+"""The `spurdog` command. Heavy imports wait until a command runs, so `--help` answers at once."""
 
 import errno
 import os

@@ -1,5 +1,6 @@
 """`spurdog serve`."""
 
+import atexit
 import errno
 import gc
 import math
@@ -88,5 +89,6 @@ def _settle() -> None:
     """Tunes the interpreter, which here, unlike in a library, is ours."""
     # What start-up made lives for ever. Frozen, it adds nothing to the pauses of later collections.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or IREE's bindings would report what is frozen as leaked.
     # Back from a step, the engine waits this long for the GIL if a large request is being parsed.
     sys.setswitchinterval(0.001)
