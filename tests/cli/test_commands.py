@@ -120,3 +120,12 @@ def test_run_streams_and_ends_quietly_when_interrupted(spawn, endless_model, end
         process.stdout.close()
     assert process.wait(PATIENCE) == status
     assert process.stderr.read().decode().strip().endswith("MiB)")  # Nothing follows the start-up line.
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_does_not_wait_for_a_download(spawn, hub, number, status):
+    process = spawn("serve", "acme/slow", "--port", 0, env=hub.env)
+    assert hub.trickling.wait(PATIENCE)
+    process.send_signal(number)
+    assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == status

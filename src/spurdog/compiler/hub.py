@@ -17,13 +17,17 @@ def download(model: str) -> Path:
         config = Path(hf_hub_download(repository, "config.json", revision=revision or None))
         # Refuse an unsupported model before its weights are fetched.
         identify(read_object(config))
-
-        def fetch(names: list[str]) -> Path:
-            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=names))
-
-        folder = fetch([*TEXT_FILES, INDEX_FILE, SINGLE_FILE])
-        if not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists():
-            folder = fetch(shard_names(folder / INDEX_FILE))
+        small = [*TEXT_FILES, INDEX_FILE]
+        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=small))
+        # Weights are fetched on this thread: snapshot_download's pool would make Ctrl-C wait for them.
+        try:
+            hf_hub_download(repository, SINGLE_FILE, revision=folder.name)
+        except errors.EntryNotFoundError as error:
+            if (folder / INDEX_FILE).exists():
+                for name in shard_names(folder / INDEX_FILE):
+                    hf_hub_download(repository, name, revision=folder.name)
+            elif isinstance(error, errors.LocalEntryNotFoundError):
+                raise
         return folder
     except ModelError:
         raise
