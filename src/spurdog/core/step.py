@@ -40,6 +40,16 @@ class Capabilities:
     max_outputs: int
     """Rows in one step that something is wanted of."""
     cost: StepCost
+    whole_prompts: bool = False
+    """A span of several tokens must start at 0 and reach the sequence's end: no chunks, no cached prefix."""
+    span_alignment: int = 1
+    """A span of several tokens starts at a multiple of this, which divides `page_tokens`."""
+    known_logits: int | None = None
+    """Only this many of each row's largest logits exist."""
+    true_logprobs: bool = True
+    """If not, they are normalized over the known logits alone."""
+    scores_prompts: bool = True
+    """If not, only a span's last row can be wanted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +103,8 @@ class Span:
 @dataclass(frozen=True, slots=True)
 class StepBatch:
     spans: Sequence[Span]
+    copies: Sequence[tuple[int, int]] = ()
+    """(source, target) pages, to copy in this order before the spans run."""
 
 
 @dataclass(frozen=True, slots=True)

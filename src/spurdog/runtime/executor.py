@@ -83,6 +83,9 @@ class BundleExecutor:
         return self._invoke(batch)[:, : self.capabilities.vocab_size].copy()
 
     def _invoke(self, batch: StepBatch) -> NDArray[np.float32]:
+        for source, target in batch.copies:
+            pages = self.pool.array.reshape(self.capabilities.total_pages, -1)
+            pages[target] = pages[source]
         plan, counts = self._write_plan(batch)
         self._plan.array[: 4 * len(plan)] = np.frombuffer(plan, np.uint8)
         arguments = rt.VmVariantList(len(self._views) + len(counts) + 1)
