@@ -28,13 +28,13 @@ def cells_of(tokens):
     return cells[1:]
 
 
-def reference(prompt, max_tokens, temperature=0.0, seed=0):
+def reference(prompt, max_tokens, temperature=0.0, seed=0, choice=0):
     """The (tokens, logprobs) of a plain loop, with no pages, batch or scheduler. It ignores EOS."""
     tokens, logprobs = list(prompt), []
     for _ in range(max_tokens):
-        choice = answer(Draw((seed, 0, len(tokens)), VOCAB, temperature), logits_after(cells_of(tokens)))
-        tokens.append(choice.token)
-        logprobs.append(choice.logprob)
+        drawn = answer(Draw((seed, choice, len(tokens)), VOCAB, temperature), logits_after(cells_of(tokens)))
+        tokens.append(drawn.token)
+        logprobs.append(drawn.logprob)
     return tokens[len(prompt) :], logprobs
 
 
@@ -58,7 +58,12 @@ class PagedModel:
         cost = sum(limits.cost.of(span.start, len(span.tokens), len(span.wants)) for span in spans)
         assert 0 < rows <= limits.max_rows and len(spans) <= limits.max_spans
         assert sum(len(span.wants) for span in spans) <= limits.max_outputs
-        assert cost <= 1 + 1e-9 or rows == 1
+        assert cost <= 1 + 1e-9 or rows <= limits.span_alignment or (limits.whole_prompts and len(spans) == 1)
+        for span in spans:
+            assert len(span.tokens) == 1 or span.start % limits.span_alignment == 0
+            assert not limits.whole_prompts or (span.wants and (len(span.tokens) == 1 or span.start == 0))
+        for source, target in batch.copies:
+            self.pages[target] = list(self.pages[source])
         self.batches.append([(span.start, len(span.tokens)) for span in spans])
         # All writes come before all reads, so that two spans given one page corrupt each other.
         for span in spans:
@@ -111,9 +116,13 @@ class ManualHost:
 class Rig:
     """An engine that moves only when told to, and whose pool is checked after each step."""
 
-    def __init__(self, *, pages=64, page_tokens=4, context=128, rows=16, spans=8, cost=None, **engine):
+    def __init__(
+        self, *, pages=64, page_tokens=4, context=128, rows=16, spans=8, cost=None, limits=(), **engine
+    ):
         cost = cost or StepCost(0, 0, 0, 0)
-        self.model = PagedModel(Capabilities(VOCAB, context, page_tokens, pages, rows, spans, spans, cost))
+        self.model = PagedModel(
+            Capabilities(VOCAB, context, page_tokens, pages, rows, spans, spans, cost, **dict(limits))
+        )
         self.host = ManualHost()
         settings = {"max_queue": 1000, "step_timeout": 300.0, **engine}
         self.engine = Engine(self.model, Letters(), self.host, **settings)

@@ -17,10 +17,12 @@ def made(output):
 def random_history(make_rig, seed):
     rng = random.Random(seed)
     page_tokens = rng.choice([1, 2, 4, 16])
+    limits = rng.choice([{}, {}, {}, {"whole_prompts": True}, {"span_alignment": page_tokens}])
     rig = make_rig(
+        limits=limits,
         page_tokens=page_tokens,
         pages=-(-rng.choice([48, 60, 200]) // page_tokens),
-        rows=rng.choice([1, 3, 16, 64]),
+        rows=64 if limits else rng.choice([1, 3, 16, 64]),
         spans=rng.choice([1, 2, 8, 8]),
         cost=StepCost(*(rng.choice([0, 0.001, 0.02]) for _ in range(4))),
     )
@@ -48,7 +50,7 @@ def random_history(make_rig, seed):
 
 
 def test_any_history_gives_the_plain_loops_tokens_and_a_whole_pool(make_rig):
-    ends = [random_history(make_rig, seed) for seed in range(100)]
+    ends = [random_history(make_rig, seed) for seed in range(150)]
     assert all((end.running, end.waiting, end.kv_pages_used) == (0, 0, 0) for end in ends)
     for event in ("preemptions", "cached_tokens", "drops"):
         assert sum(getattr(end, event) > 0 for end in ends) > 10, f"too few histories had {event}"
@@ -99,6 +101,33 @@ def test_equal_prompts_that_arrive_together_are_computed_once(make_rig):
     assert rig.stats().kv_pages_used == 11 + 1 + 1
     rig.drain()
     assert [output.usage.cached_tokens for output in handle.read_all(0)] == [0, 36, 36]
+
+
+def test_choices_share_the_prompt_and_each_has_its_own_draws(make_rig):
+    rig = make_rig(rows=256)
+    handle = rig.submit(PROMPT, [1], n=3, max_tokens=6, temperature=1, seed=5)
+    rig.drain()
+    outputs = handle.read_all(0)
+    expected = [reference(prompt, 6, 1, 5, choice) for prompt in (PROMPT, [1]) for choice in range(3)]
+    assert [made(output) for output in outputs] == expected
+    assert len({output.text for output in outputs}) == 6
+    assert [output.usage.cached_tokens for output in outputs[:3]] == [0, 36, 36]
+
+
+def test_prefix_caching_can_be_turned_off(make_rig):
+    rig = make_rig(prefix_caching=False)
+    handle = rig.submit(PROMPT, PROMPT, max_tokens=1)
+    rig.drain()
+    assert [output.usage.cached_tokens for output in handle.read_all(0)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 5}, {"top_logprobs": 5}, {"top_logprobs": 0}, {"num_beams": 2}]
+)
+def test_what_a_few_raw_logits_cant_give_is_refused(make_rig, options):
+    rig = make_rig(limits={"known_logits": 4, "true_logprobs": False})
+    with pytest.raises(RequestError, match="only its top 4 logits"):
+        rig.submit([1], **options)
 
 
 def test_the_next_turn_reuses_the_reply_too(rig):

@@ -11,12 +11,13 @@ from typing import Self, Unpack, overload
 
 from spurdog.api.progress import on_terminal, progress_bar
 from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids, encode_messages, encode_prompts
+from spurdog.api.results import results_of
 from spurdog.api.sizing import check_count, choose_context, choose_pages
 from spurdog.api.text_stream import TextStream
 from spurdog.compiler.store import prepare
 from spurdog.core.errors import ClosedError, ConfigError, RequestError
 from spurdog.core.options import Options, Params
-from spurdog.core.outputs import GenerationOutput, GenerationResult, ModelInfo, Stats
+from spurdog.core.outputs import GenerationResult, ModelInfo, Stats
 from spurdog.engine.engine import Engine
 from spurdog.engine.handle import GenerationHandle
 from spurdog.runtime.device import available_memory, canonical_name
@@ -158,10 +159,10 @@ class LLM:
         prompts, many = encode_prompts(self._codec, prompt)
         with self._submit(prompts, options, bounded=not many) as handle:
             if many and on_terminal():
-                with progress_bar(len(prompts)) as show:
+                with progress_bar(handle.num_sequences) as show:
                     for outputs in handle:
                         show(outputs)
-            results = [_result(output) for output in handle.read_all()]
+            results = results_of(handle.read_all(), len(prompts))
         return results if many else results[0]
 
     @overload
@@ -175,33 +176,33 @@ class LLM:
         prompts, many = await asyncio.to_thread(encode_prompts, self._codec, prompt)
         with self._submit(prompts, options, bounded=not many) as handle:
             if many and on_terminal():
-                with progress_bar(len(prompts)) as show:
+                with progress_bar(handle.num_sequences) as show:
                     async for outputs in handle:
                         show(outputs)
-            results = [_result(output) for output in await handle.aread_all()]
+            results = results_of(await handle.aread_all(), len(prompts))
         return results if many else results[0]
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> GenerationResult:
         """Answers a conversation. A string is one user message."""
         with self.submit_chat(messages, **options) as handle:
-            return _result(handle.read_all()[0])
+            return results_of(handle.read_all())[0]
 
     async def achat(self, messages: Messages, **options: Unpack[Options]) -> GenerationResult:
         """`chat` for a coroutine. Cancelling the task ends the work."""
         prompt = await asyncio.to_thread(encode_messages, self._codec, messages)
         with self._submit([prompt], options, param="messages") as handle:
-            return _result((await handle.aread_all())[0])
+            return results_of(await handle.aread_all())[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> TextStream:
         """The continuation of one prompt, as text deltas."""
         prompts, many = encode_prompts(self._codec, prompt)
         if many:
             raise RequestError("stream takes one prompt. For a list, use submit.", param="prompt")
-        return TextStream(self._submit(prompts, options))
+        return TextStream(self._submit(prompts, _one_reply(options)))
 
     def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> TextStream:
         """The answer to a conversation, as text deltas."""
-        return TextStream(self.submit_chat(messages, **options))
+        return TextStream(self.submit_chat(messages, **_one_reply(options)))
 
     def submit(self, prompt: Prompt | Prompts, **options: Unpack[Options]) -> GenerationHandle:
         """Encodes and checks a request in this thread, and queues it. A list is admitted all or none.
@@ -246,17 +247,10 @@ class LLM:
         return f"<LLM {self._info}>"
 
 
-def _result(output: GenerationOutput) -> GenerationResult:
-    assert output.finish_reason is not None
-    return GenerationResult(
-        text=output.text,
-        token_ids=output.generated_ids,
-        finish_reason=output.finish_reason,
-        stop_reason=output.stop_reason,
-        logprobs=output.generated_log_probs,
-        top_logprobs=output.top_logprobs,
-        usage=output.usage,
-    )
+def _one_reply(options: Options) -> Options:
+    if options.get("n") not in (None, 1):
+        raise RequestError("A stream of text is one reply. For n, use submit.", param="n")
+    return options
 
 
 def _release_later(worker: Worker, engine: Engine, own_manager: SystemManager | None) -> None:

@@ -13,6 +13,17 @@ from spurdog.core.errors import RequestError, UnknownOptionError
 MAX_STOPS = 256
 MAX_STOP_CHARS = 4096
 MAX_TOP_LOGPROBS = 100
+MAX_CHOICES = 128
+MAX_BEAMS = 64
+# Beam search ranks the model's own logprobs, and draws nothing.
+_BEAMS_TOLERATE = {
+    "temperature": (0, 1),
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "stop": ((),),
+    "n": (1,),
+}
 
 
 class Options(TypedDict, total=False):
@@ -27,6 +38,8 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     top_logprobs: int | None
+    n: int | None
+    num_beams: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +54,14 @@ class Params:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    top_logprobs: int = 0
+    top_logprobs: int | None = None
+    n: int = 1
+    num_beams: int = 1
+
+    @property
+    def width(self) -> int:
+        """Replies for each prompt."""
+        return max(self.n, self.num_beams)
 
     @classmethod
     def of(cls, options: Mapping[str, object], defaults: Mapping[str, object] | None = None) -> "Params":
@@ -51,13 +71,17 @@ class Params:
                 close = difflib.get_close_matches(name, _CHECKS, n=1)
                 hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_CHECKS)}."
                 raise UnknownOptionError(f"There is no option {brief(name)}. {hint}", param=name)
-        given = {
-            name: value
-            for source in (defaults or {}, options)
-            for name, value in source.items()
-            if value is not None
-        }
-        return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+        given = _checked(options)
+        if given.get("num_beams", 1) == 1:
+            return cls(**_checked(defaults or {}) | given)
+        for name, neutral in _BEAMS_TOLERATE.items():
+            if name in given and given[name] not in neutral:
+                raise RequestError(f"Beam search can't honour {name}. Leave out one of the two.", param=name)
+        return cls(**given | {"temperature": 0.0})
+
+
+def _checked(options: Mapping[str, object]) -> dict[str, Any]:
+    return {name: _CHECKS[name](name, value) for name, value in options.items() if value is not None}
 
 
 _Check = Callable[[str, Any], Any]
@@ -115,4 +139,6 @@ _CHECKS: Mapping[str, _Check] = {
     "stop": _stops,
     "ignore_eos": _flag,
     "top_logprobs": _integer(0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
+    "n": _integer(1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
+    "num_beams": _integer(1, MAX_BEAMS, f"an integer from 1 to {MAX_BEAMS}"),
 }

@@ -62,6 +62,8 @@ class GenerationResult:
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
     usage: Usage
+    alternatives: tuple["GenerationResult", ...] = ()
+    """The prompt's other replies, with `n` or `num_beams`."""
 
     def __str__(self) -> str:
         return self.text

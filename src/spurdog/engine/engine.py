@@ -12,10 +12,9 @@ from spurdog.core.options import Params
 from spurdog.core.outputs import Stats
 from spurdog.core.step import Choice, Executor, StepResult
 from spurdog.core.text import Codec
-from spurdog.engine.admission import reply_room
-from spurdog.engine.reply import Reply
+from spurdog.engine.admission import admit
+from spurdog.engine.jobs import Job
 from spurdog.engine.scheduler import Plan, Scheduler
-from spurdog.engine.sequence import Sequence
 from spurdog.engine.stream import Stream
 from spurdog.engine.waiters import Waiter, wake
 from spurdog.engine.watchdog import Watchdog
@@ -41,7 +40,14 @@ class Engine:
     """
 
     def __init__(
-        self, executor: Executor, codec: Codec, host: Host, max_queue: int, step_timeout: float
+        self,
+        executor: Executor,
+        codec: Codec,
+        host: Host,
+        max_queue: int,
+        step_timeout: float,
+        *,
+        prefix_caching: bool = True,
     ) -> None:
         self._executor = executor
         self._limits = executor.capabilities
@@ -49,14 +55,13 @@ class Engine:
         self._host = host
         self._max_queue = max_queue
         self._step_timeout = step_timeout
-        self._scheduler = Scheduler(self._limits)
+        self._scheduler = Scheduler(self._limits, prefix_caching)
 
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Stream] = SimpleQueue()
         """A stream is posted when it arrives, and again if it is stopped or dropped."""
-        self._arriving: dict[Stream, list[Sequence]] = {}
-        self._live: dict[Stream, list[Sequence]] = {}
-        self._owners: dict[Sequence, tuple[Stream, int]] = {}
+        self._arriving: dict[Stream, list[Job]] = {}
+        self._live: dict[Stream, list[Job]] = {}
         self._inbound = 0
         self._pumping = False
         self._error: SpurdogError | None = None
@@ -72,36 +77,23 @@ class Engine:
     ) -> Stream:
         """Queues all the prompts or none. `param` names them in errors. `bounded` applies `max_queue`."""
         self.check()
-        if bounded and len(prompts) > self._max_queue:
+        count = len(prompts) * params.n
+        if bounded and count > self._max_queue:
             raise RequestError(
-                f"The request has {len(prompts):,} prompts but the queue holds {self._max_queue:,}. "
+                f"The request has {count:,} prompts but the queue holds {self._max_queue:,}. "
                 "Split it, or start with a larger max_queue.",
                 param=param,
             )
-        replies = [
-            Reply(
-                prompt, params, reply_room(len(prompt), params.max_tokens, self._limits, param), self._codec
-            )
-            for prompt in prompts
-        ]
-        vocab_size = min(self._codec.vocab_size, self._limits.vocab_size)
-        if (largest := max(map(max, prompts))) >= self._limits.vocab_size:
-            raise RequestError(
-                f"The prompt has token {largest:,}, which the tokenizer knows but the model does not: "
-                f"it has {self._limits.vocab_size:,} tokens. Leave that one out.",
-                param=param,
-            )
-        sequences = [Sequence(prompt, params, vocab_size) for prompt in prompts]
-        stream = Stream(replies, self._inbox.put)
+        stream, jobs = admit(prompts, params, self._limits, self._codec, param, self._inbox.put)
         with self._lock:
             self.check()
-            if bounded and self._waiting + len(prompts) > self._max_queue:
+            if bounded and self._waiting + count > self._max_queue:
                 raise QueueFullError(
                     f"The queue is full: {self._waiting:,} prompts are waiting and the limit is "
                     f"{self._max_queue:,}. Try again shortly."
                 )
-            self._arriving[stream] = sequences
-            self._inbound += len(sequences)
+            self._arriving[stream] = jobs
+            self._inbound += len(jobs)
             self._inbox.put(stream)
             if not self._pumping:
                 self._watchdog.arm()
@@ -175,7 +167,7 @@ class Engine:
         preemptions = self._scheduler.preemptions
         self._scheduler = Scheduler(self._limits)
         self._scheduler.preemptions = preemptions
-        self._arriving, self._live, self._owners, self._inbound = {}, {}, {}, 0
+        self._arriving, self._live, self._inbound = {}, {}, 0
         for stream in streams:
             stream.fail(error)
 
@@ -210,7 +202,7 @@ class Engine:
                 if self._error:
                     return
                 self._steps += 1
-                self._scheduler.advance(plan, result)
+                self._scheduler.advance(plan)
                 self._publish(plan, result, to_wake)
                 self._host.call_soon(self._pump)
         finally:
@@ -219,46 +211,47 @@ class Engine:
     def _take_inbox(self) -> None:
         while not self._inbox.empty():
             stream = self._inbox.get()
-            if sequences := self._arriving.pop(stream, None):
-                self._inbound -= len(sequences)
-                self._live[stream] = sequences
-                for index, sequence in enumerate(sequences):
-                    self._owners[sequence] = stream, index
-                    self._scheduler.add(sequence)
+            if jobs := self._arriving.pop(stream, None):
+                self._inbound -= len(jobs)
+                self._live[stream] = jobs
+                for job in jobs:
+                    job.sequences[0].job = job
+                    self._scheduler.add(job.sequences[0])
             if stream.dropped or stream.ended:
                 self._retire(stream)
 
     def _start(self, plan: Plan) -> None:
         for sequence, cached in plan.started:
-            stream, index = self._owners[sequence]
-            stream.start(index, cached)
+            sequence.job.stream.start(sequence.job.replies, cached)
             self._prompt_tokens += len(sequence.tokens)
             self._cached_tokens += cached
 
     def _publish(self, plan: Plan, result: StepResult, to_wake: list[Waiter]) -> None:
         news: dict[Stream, list[tuple[int, Choice]]] = {}
-        for sequence, choices in zip(plan.sequences, result.choices, strict=True):
-            for choice in choices:
-                stream, index = self._owners[sequence]
-                news.setdefault(stream, []).append((index, choice))
-                if math.isnan(choice.logprob):
-                    # One prompt's overflow is no reason to fail the others.
-                    stream.fail(EngineError("The model's logits are not finite. Its weights may be damaged."))
+        jobs: list[Job] = [sequence.job for sequence in plan.sequences]
+        for job, sequence, choices in zip(jobs, plan.sequences, result.choices, strict=True):
+            if any(math.isnan(choice.logprob) for choice in choices):
+                # One prompt's overflow is no reason to fail the others.
+                job.stream.fail(EngineError("The model's logits are not finite. Its weights may be damaged."))
+            elif choices and (tokens := job.take(sequence, choices, self._scheduler)):
+                news.setdefault(job.stream, []).extend(tokens)
         for stream, tokens in news.items():
             self._generated_tokens += stream.publish(tokens, to_wake)
-            if stream.dropped or stream.ended:
-                self._retire(stream)
-                continue
-            for index, _ in tokens:
-                if stream.replies[index].finish_reason:
-                    self._scheduler.remove(self._live[stream][index])
+        for job in jobs:
+            if job.stream.dropped or job.stream.ended:
+                self._retire(job.stream)
+            elif job.stream.replies[job.replies.start].finish_reason:
+                self._end(job)
 
     def _retire(self, stream: Stream) -> None:
-        if sequences := self._live.pop(stream, None):
+        if jobs := self._live.pop(stream, None):
             self._drops += not stream.ended
-            for sequence in sequences:
-                self._scheduler.remove(sequence)
-                del self._owners[sequence]
+            for job in jobs:
+                self._end(job)
+
+    def _end(self, job: Job) -> None:
+        while job.sequences:
+            self._scheduler.remove(job.sequences.pop())
 
     def _release(self) -> None:
         try:

@@ -27,7 +27,7 @@ class GenerationHandle:
 
     @property
     def num_sequences(self) -> int:
-        """One for each prompt. They are numbered from 0, in the order given."""
+        """One for each prompt, or `n` or `num_beams` for each. They are numbered from 0, prompt by prompt."""
         return len(self._stream.replies)
 
     def read(self, timeout: float | None = None) -> dict[int, GenerationOutput]:

@@ -24,6 +24,9 @@ class PagePool:
     def find(self, digest: bytes) -> int | None:
         return self._page_of.get(digest)
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Holds the `shared` pages and `count` more, and gives them all. If it can't, it changes nothing."""
         holders = self._holders

@@ -20,8 +20,8 @@ class Reply:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self._stop_reason: str | None = None
-        self._room = room
-        self._eos_ids = frozenset() if params.ignore_eos else codec.eos_ids
+        self.room = room
+        self.end_ids = frozenset() if params.ignore_eos else codec.eos_ids
         self._detokenizer = codec.detokenizer(prompt, params.stop)
         # Text held back for a stop string would skew the offsets, so those are measured without stops.
         self._ruler = codec.detokenizer(prompt) if params.stop else None
@@ -36,7 +36,7 @@ class Reply:
 
     def append(self, choice: Choice) -> bool:
         """Takes the next token, and says whether it is part of the reply."""
-        if choice.token in self._eos_ids:
+        if choice.token in self.end_ids:
             self._finish("", "stop")
             return False
         piece = self._detokenizer.push(choice.token)
@@ -45,7 +45,7 @@ class Reply:
         self._chars += len(self._ruler.push(choice.token) if self._ruler else piece)
         if self._detokenizer.stopped is not None:
             self._finish(piece, "stop")
-        elif len(self._choices) == self._room:
+        elif len(self._choices) == self.room:
             self._finish(piece, "length")
         else:
             self._pieces.append(piece)

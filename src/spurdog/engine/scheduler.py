@@ -8,7 +8,7 @@ keeps its pages and finishes, and nothing can livelock.
 from bisect import bisect_right
 from collections import OrderedDict
 
-from spurdog.core.step import Capabilities, Span, StepBatch, StepResult
+from spurdog.core.step import Capabilities, Span, StepBatch
 from spurdog.engine.page_pool import PagePool
 from spurdog.engine.sequence import Sequence
 
@@ -21,24 +21,30 @@ class Plan:
         self.spans: list[Span] = []
         self.started: list[tuple[Sequence, int]] = []
         """Those that run for the first time, each with its cached tokens."""
+        self.copies: list[tuple[int, int]] = []
+        self._limits = limits
         self._cost = limits.cost
         self._budget = 1.0
         self._rows = limits.max_rows
+        self._most_spans = min(limits.max_spans, limits.max_outputs)
 
     @property
     def batch(self) -> StepBatch:
-        return StepBatch(self.spans)
+        return StepBatch(self.spans, self.copies)
 
     def affords(self, start: int, pending: int) -> int:
-        """How many of a sequence's pending tokens fit. The first span always gets one."""
+        """How many of a sequence's pending tokens fit. The first span always gets the fewest that can run."""
 
         def cost(count: int) -> float:
             return self._cost.of(start, count, count == pending)
 
-        most = min(pending, self._rows)
-        if cost(most) <= self._budget:
-            return most
-        return bisect_right(range(1, most + 1), self._budget, key=cost) or int(not self.spans)
+        if len(self.spans) == self._most_spans:
+            return 0
+        if pending <= self._rows and cost(pending) <= self._budget:
+            return pending
+        unit = pending if self._limits.whole_prompts else self._limits.span_alignment
+        units = bisect_right(range(unit, min(pending, self._rows) + 1, unit), self._budget, key=cost)
+        return min(pending, unit * (units or int(not self.spans)))
 
     def feed(self, sequence: Sequence) -> bool:
         """Adds as much of a sequence as fits, and says whether that was all of it."""
@@ -54,7 +60,7 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, limits: Capabilities) -> None:
+    def __init__(self, limits: Capabilities, prefix_caching: bool = True) -> None:
         self.pool = PagePool(limits.total_pages)
         self.running: list[Sequence] = []
         """Oldest first. Each has pages for all its tokens, and only the last can be in mid-prompt."""
@@ -63,6 +69,7 @@ class Scheduler:
         self._limits = limits
         self._page_tokens = limits.page_tokens
         self._max_running = min(limits.max_spans, limits.max_outputs, limits.max_rows)
+        self._prefix_caching = prefix_caching and not limits.whole_prompts
         self._turn = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -76,32 +83,52 @@ class Scheduler:
         else:
             self.waiting.pop(sequence, None)
 
+    def fork(self, parent: Sequence) -> Sequence:
+        """A twin of a parked sequence. They share every page, until one writes to the last."""
+        twin = parent.copy()
+        if twin.pages:
+            self.pool.take(0, twin.pages)
+            self.running.insert(self.running.index(parent) + 1, twin)
+        return twin
+
+    def unpark(self, sequence: Sequence) -> None:
+        sequence.parked = False
+        if not sequence.pages:
+            self._wait_in_front(sequence)
+
     def plan(self) -> Plan:
         """It is empty only if there are no sequences."""
         plan = Plan(self._limits)
-        self._grow()
+        self._grow(plan)
         if self._feed_running(plan):
+            self._admit(plan)
+        while self.running and not plan.spans:  # Parked beams hold the pages that the one they await needs.
+            self._preempt_youngest()
             self._admit(plan)
         return plan
 
-    def advance(self, plan: Plan, result: StepResult) -> None:
-        """Records a step that ran: its pages are offered for reuse, and its tokens are appended."""
-        for sequence, span, choices in zip(plan.sequences, plan.spans, result.choices, strict=True):
+    def advance(self, plan: Plan) -> None:
+        """Records a step that ran, and offers the pages that it filled for reuse."""
+        for sequence, span in zip(plan.sequences, plan.spans, strict=True):
             sequence.computed += len(span.tokens)
-            for page in self._pages_filled(span):
-                self.pool.publish(sequence.pages[page], sequence.digest(page, self._page_tokens))
-            for choice in choices:
-                sequence.tokens.append(choice.token)
+            if self._prefix_caching:
+                for page in self._pages_filled(span):
+                    self.pool.publish(sequence.pages[page], sequence.digest(page, self._page_tokens))
 
     def check(self) -> None:
         self.pool.check(page for sequence in self.running for page in sequence.pages)
 
-    def _grow(self) -> None:
-        """Gives each running sequence a slot for its newest token, at the expense of the youngest."""
+    def _grow(self, plan: Plan) -> None:
+        """Gives each running sequence a slot of its own for its newest token, at the youngest's expense."""
         for sequence in self.running:  # Preempting shortens the list from its end, which is safe here.
-            while sequence.pages and len(sequence.tokens) > len(sequence.pages) * self._page_tokens:
-                if pages := self.pool.take(1):
-                    sequence.pages += pages
+            index, pages = (len(sequence.tokens) - 1) // self._page_tokens, sequence.pages
+            while sequence.pages and not sequence.parked:
+                if index < len(pages) and not self.pool.is_shared(pages[index]):
+                    break
+                if fresh := self.pool.take(1):
+                    plan.copies += [(shared, fresh[0]) for shared in pages[index:]]
+                    self.pool.release(pages[index:])
+                    pages[index:] = fresh
                 else:
                     self._preempt_youngest()
 
@@ -109,13 +136,17 @@ class Scheduler:
         # Its full pages stay in the prefix cache, so often little of it is computed again.
         victim = self.running.pop()
         self._release(victim)
-        self.waiting[victim] = None
-        self.waiting.move_to_end(victim, last=False)
+        if not victim.parked:
+            self._wait_in_front(victim)
         self.preemptions += 1
+
+    def _wait_in_front(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def _feed_running(self, plan: Plan) -> bool:
         """Decoding sequences first, then the unfinished prompt. Says whether all of them fitted."""
-        running = self.running
+        running = [sequence for sequence in self.running if not sequence.parked]
         decoding = len(running) - (bool(running) and running[-1].pending > 1)
         for offset in range(decoding):
             turn = (self._turn + offset) % decoding
@@ -152,7 +183,7 @@ class Scheduler:
         size = self._page_tokens
         shared: list[int] = []
         # Leave the last token uncached: its logits are needed to sample.
-        for index in range((len(sequence.tokens) - 1) // size):
+        for index in range((len(sequence.tokens) - 1) // size if self._prefix_caching else 0):
             digest = sequence.digest(index, size)
             if (page := self.pool.find(digest)) is None:
                 in_progress = any(

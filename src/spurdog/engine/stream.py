@@ -29,7 +29,7 @@ class Stream:
         self._unfinished = len(replies)
         self._unread: dict[int, int] = {}
         """For each reply with news, its first unread event."""
-        self._latest: list[int] = []
+        self._latest: dict[int, int] = {}
         self._waiters: dict[Waiter, bool] = {}
         """Each blocked reader, and whether it waits only for the end."""
 
@@ -39,9 +39,10 @@ class Stream:
 
     # The engine's end.
 
-    def start(self, index: int, cached_tokens: int) -> None:
+    def start(self, replies: range, cached_tokens: int) -> None:
         with self._lock:
-            self.replies[index].cached_tokens = cached_tokens
+            for index in replies:
+                self.replies[index].cached_tokens = cached_tokens
             if self._status is GenerationStatus.QUEUED:
                 self._status = GenerationStatus.RUNNING
 
@@ -51,7 +52,7 @@ class Stream:
             if self.ended or self.dropped:
                 return 0
             kept = 0
-            self._latest = []
+            self._latest = {}
             for index, choice in choices:
                 reply = self._mark(index)
                 kept += reply.append(choice)
@@ -83,8 +84,7 @@ class Stream:
     def latest(self) -> Outputs:
         with self._lock:
             self._check()
-            replies = self.replies
-            return {index: replies[index].since(replies[index].events - 1) for index in sorted(self._latest)}
+            return {index: self.replies[index].since(event) for index, event in sorted(self._latest.items())}
 
     def take(self, whole: bool, waiter: Waiter) -> Outputs | None:
         """Takes what is unread, or the `whole` of an ended stream. If it must wait, it enlists `waiter`."""
@@ -109,7 +109,7 @@ class Stream:
         with self._lock:
             if self.ended or self.dropped:
                 return
-            self._latest = []
+            self._latest = {}
             for index, reply in enumerate(self.replies):
                 if not reply.finish_reason:
                     self._mark(index).cancel()
@@ -128,7 +128,7 @@ class Stream:
     def _mark(self, index: int) -> Reply:
         reply = self.replies[index]
         self._unread.setdefault(index, reply.events)
-        self._latest.append(index)
+        self._latest.setdefault(index, reply.events)
         return reply
 
     def _check(self) -> None:

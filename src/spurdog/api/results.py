@@ -1,0 +1,28 @@
+"""Whole replies, from a handle's outputs."""
+
+from collections.abc import Sequence
+
+from spurdog.core.outputs import GenerationOutput, GenerationResult
+
+
+def results_of(outputs: Sequence[GenerationOutput], prompts: int = 1) -> list[GenerationResult]:
+    """One for each prompt, whose other choices or beams are its alternatives."""
+    width = len(outputs) // prompts
+    return [
+        _result(outputs[first], tuple(map(_result, outputs[first + 1 : first + width])))
+        for first in range(0, len(outputs), width)
+    ]
+
+
+def _result(output: GenerationOutput, alternatives: tuple[GenerationResult, ...] = ()) -> GenerationResult:
+    assert output.finish_reason is not None
+    return GenerationResult(
+        text=output.text,
+        token_ids=output.generated_ids,
+        finish_reason=output.finish_reason,
+        stop_reason=output.stop_reason,
+        logprobs=output.generated_log_probs,
+        top_logprobs=output.top_logprobs,
+        usage=output.usage,
+        alternatives=alternatives,
+    )

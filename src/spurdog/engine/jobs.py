@@ -1,0 +1,33 @@
+"""A job turns what steps answer into a stream's tokens. The plain one has a single sequence."""
+
+from collections.abc import Sequence as Many
+from typing import Protocol
+
+from spurdog.core.step import Choice
+from spurdog.engine.scheduler import Scheduler
+from spurdog.engine.sequence import Sequence
+from spurdog.engine.stream import Stream
+
+
+class Job(Protocol):
+    stream: Stream
+    replies: range
+    """The stream's replies that it makes. They end together."""
+    sequences: list[Sequence]
+    """Those that the scheduler has."""
+
+    def take(
+        self, sequence: Sequence, choices: Many[Choice], scheduler: Scheduler
+    ) -> list[tuple[int, Choice]]:
+        """Takes a step's answers for one of its sequences. Gives the tokens that are final, by reply."""
+
+
+class Sampling:
+    def __init__(self, stream: Stream, index: int, sequence: Sequence) -> None:
+        self.stream, self.replies, self.sequences = stream, range(index, index + 1), [sequence]
+
+    def take(
+        self, sequence: Sequence, choices: Many[Choice], scheduler: Scheduler
+    ) -> list[tuple[int, Choice]]:
+        sequence.tokens += [choice.token for choice in choices]
+        return [(self.replies.start, choice) for choice in choices]
