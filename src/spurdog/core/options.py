@@ -77,7 +77,8 @@ class Params:
         for name, neutral in _BEAMS_TOLERATE.items():
             if name in given and given[name] not in neutral:
                 raise RequestError(f"Beam search can't honour {name}. Leave out one of the two.", param=name)
-        return cls(**given | {"temperature": 0.0})
+        given["temperature"] = 0.0
+        return cls(**given)
 
 
 def _checked(options: Mapping[str, object]) -> dict[str, Any]:
