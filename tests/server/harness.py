@@ -15,7 +15,7 @@ from spurdog.core.step import StepResult
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ROUTES = (CHAT, COMPLETIONS)
-"""Every generating route. One added here and to `body_for` gets the tests of cancelling and failing."""
+"""Each OpenAI route. One added here and to `body_for` gets the tests of cancelling and failing."""
 PATIENCE = 60.0
 """Only turns a hang into a failure."""
 

@@ -226,7 +226,7 @@ def test_generation_config_gives_the_sampling_defaults_and_more_eos_ids(start, t
 @pytest.mark.parametrize("served", [None, "mounted"], indirect=True)
 def test_the_app_documents_its_routes(served):
     document = served.http.get("/openapi.json").json()
-    assert {*ROUTES, "/v1/models", "/health", "/metrics"} <= set(document["paths"])
+    assert {*ROUTES, "/generate", "/v1/models", "/health", "/metrics"} <= set(document["paths"])
     references = {part.split('"')[0] for part in json.dumps(document).split("#/components/schemas/")[1:]}
     assert "ChatRequest" in references and references <= set(document["components"]["schemas"])
     assert served.http.get("/docs").status_code == 200

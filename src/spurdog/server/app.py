@@ -16,6 +16,7 @@ from spurdog.server.openai import routes as openai
 from spurdog.server.openai.replies import Error, error_response
 from spurdog.server.refusals import Refusal
 from spurdog.server.schema import Schema
+from spurdog.server.shortfin import routes as shortfin
 from spurdog.server.wire import json_response
 
 
@@ -28,8 +29,13 @@ class Cancellation(TypedDict):
     status: Literal["cancelled"]
 
 
-def create_app(llm: LLM) -> FastAPI:
-    """An app that serves `llm`, to run or to mount in your own. Closing `llm` is left to you."""
+def create_app(llm: LLM, *, generate_format: str = "3.9", num_beams: int | None = None) -> FastAPI:
+    """An app that serves `llm`, to run or to mount in your own. Closing `llm` is left to you.
+
+    Args:
+        generate_format: The Shortfin release, "3.9" or "3.2", whose shape `/generate` gives unary text.
+        num_beams: The beams of a `/generate` request that doesn't say.
+    """
     app = FastAPI(
         title="spurdog",
         version=spurdog.__version__,
@@ -42,11 +48,12 @@ def create_app(llm: LLM) -> FastAPI:
     schema = Schema(app, Error)
     registry = make_registry(llm)
     openai.add_routes(app, schema, llm, flights)
+    shortfin.add_routes(app, schema, llm, flights, generate_format, num_beams)
 
     @app.post("/v1/requests/{request_id:path}/cancel", **schema.of(Cancellation))
     async def cancel_request(request_id: str) -> Response:
-        """Stops a request, by its response id or its X-Request-Id. Its reply ends with what it has."""
-        flights.find(request_id).stop()
+        """Stops a request, by its response id, X-Request-Id or rid. Its reply ends with what it has."""
+        flights.stop(request_id)
         return json_response(Cancellation(id=request_id, status="cancelled"))
 
     @app.get("/health", **schema.of(Health))

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from spurdog import LLM, GenerationHandle, GenerationOutput, HandleDroppedError
 from spurdog.server.flights import Flight, Flights
+from spurdog.server.merge import merged_reads
 from spurdog.server.refusals import Refusal
 from spurdog.server.wire import parse_object, read_body
 
@@ -25,14 +26,21 @@ class Translation(ABC):
     """One request in one protocol's words."""
 
     id_prefix: ClassVar[str]
+    keeps_alive: ClassVar[bool] = True
+    """Whether its clients expect comments in a stream."""
     stream: bool
 
     @abstractmethod
     def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
         """Checks the request. This and `submit` run off the event loop."""
 
+    def ids(self) -> Mapping[str, int | None]:
+        """The body's own ids to cancel by, each with the handle that it stops, or None for all."""
+        return {}
+
     @abstractmethod
-    def submit(self) -> GenerationHandle: ...
+    def submit(self) -> Sequence[GenerationHandle]:
+        """Admits all or none. Outputs are then numbered through the handles, in order."""
 
     @abstractmethod
     def whole(self, outputs: Sequence[GenerationOutput]) -> Response: ...
@@ -65,13 +73,15 @@ class Exchange(Response):
             with self._flights.open(self._protocol.id_prefix, request.headers.get("x-request-id")) as flight:
                 body = await read_body(request)
                 with _beside(_drop_on_disconnect(receive, flight)):
-                    translation, handle = await asyncio.to_thread(self._admit, flight, body)
+                    translation = await asyncio.to_thread(self._translate, flight, body)
                     del body
+                    self._flights.add_ids(flight, translation.ids())
+                    handles = await asyncio.to_thread(_admit, flight, translation)
                     if translation.stream:
                         events = _EventStream(send)
-                        last = await events.pour(flight, translation, handle)
+                        last = await events.pour(flight, translation, handles)
                     else:
-                        response = await _whole(translation, handle)
+                        response = await _whole(translation, handles)
         except (ClientDisconnect, HandleDroppedError):
             # Nobody will read it, but middleware fails if there is no response at all.
             response, last = Response(status_code=499), ""
@@ -90,11 +100,8 @@ class Exchange(Response):
             response.headers["X-Request-Id"] = flight.request_id
         await response(scope, receive, send)
 
-    def _admit(self, flight: Flight, body: bytes) -> tuple[Translation, GenerationHandle]:
-        translation = self._protocol(self._llm, flight.response_id, parse_object(body))
-        handle = translation.submit()
-        flight.attach(handle)
-        return translation, handle
+    def _translate(self, flight: Flight, body: bytes) -> Translation:
+        return self._protocol(self._llm, flight.response_id, parse_object(body))
 
 
 class _EventStream:
@@ -105,7 +112,9 @@ class _EventStream:
         self._writes = 0
         self._writing = False
 
-    async def pour(self, flight: Flight, translation: Translation, handle: GenerationHandle) -> str:
+    async def pour(
+        self, flight: Flight, translation: Translation, handles: Sequence[GenerationHandle]
+    ) -> str:
         """Sends the headers and every output. Returns the events that end the stream."""
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -114,15 +123,19 @@ class _EventStream:
             (b"x-request-id", flight.request_id.encode()),
         ]
         await self._deliver({"type": "http.response.start", "status": 200, "headers": headers})
-        with _beside(self._keep_alive()):
-            while outputs := await handle.aread():
+        with _beside(self._keep_alive()) if translation.keeps_alive else nullcontext():
+            await self._forward(translation, handles)
+        return translation.last_events(None)
+
+    async def _forward(self, translation: Translation, handles: Sequence[GenerationHandle]) -> None:
+        async with aclosing(merged_reads(handles)) as reads:
+            async for outputs in reads:
                 if sum(len(output.generated_ids) for output in outputs.values()) > INLINE_TOKENS:
                     text = await asyncio.to_thread(translation.events, outputs)
                 else:
                     text = translation.events(outputs)
                 if text:
                     await self.write(text)
-        return translation.last_events(None)
 
     async def write(self, text: str, more: bool = True) -> None:
         self._writes += 1
@@ -147,8 +160,14 @@ class _EventStream:
                     await self.write(": keep-alive\n\n")
 
 
-async def _whole(translation: Translation, handle: GenerationHandle) -> Response:
-    outputs = await handle.aread_all()
+def _admit(flight: Flight, translation: Translation) -> Sequence[GenerationHandle]:
+    handles = translation.submit()
+    flight.attach(handles)
+    return handles
+
+
+async def _whole(translation: Translation, handles: Sequence[GenerationHandle]) -> Response:
+    outputs = [output for handle in handles for output in await handle.aread_all()]
     if sum(len(output.generated_ids) for output in outputs) > INLINE_TOKENS:
         return await asyncio.to_thread(translation.whole, outputs)
     return translation.whole(outputs)

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from spurdog import GenerationHandle
@@ -13,34 +13,36 @@ _CLIENT_ID = re.compile(rf"[ -~]{{1,{MAX_ID_CHARS}}}")
 
 
 class Flight:
-    """One HTTP request. It can be stopped or dropped before it has a handle, while its prompt is encoded."""
+    """One HTTP request. It can be stopped or dropped before it has handles, while its prompts are encoded."""
 
     def __init__(self, response_id: str, client_id: str | None) -> None:
         self.response_id = response_id
         self.request_id = client_id or response_id
-        self._handle: GenerationHandle | None = None
-        self._stopped = False
+        self.ids: dict[str, int | None] = {response_id: None, self.request_id: None}
+        """The handle that each id stops, or None for all of them."""
+        self._handles: Sequence[GenerationHandle] = ()
+        self._stopped: set[int | None] = set()
         self._dropped = False
 
-    def attach(self, handle: GenerationHandle) -> None:
+    def attach(self, handles: Sequence[GenerationHandle]) -> None:
         # This runs on another thread. Each side writes before it reads, so one of them sees the other.
-        self._handle = handle
+        self._handles = handles
         if self._dropped:
-            handle.drop()
-        elif self._stopped:
-            handle.stop()
+            self.drop()
+        for part in self._stopped.copy():
+            self.stop(part)
 
-    def stop(self) -> None:
-        """Ends the work. The client gets what there is."""
-        self._stopped = True
-        if self._handle is not None:
-            self._handle.stop()
+    def stop(self, part: int | None = None) -> None:
+        """Ends the work, or one handle's. The client gets what there is."""
+        self._stopped.add(part)
+        for handle in self._handles if part is None else self._handles[part : part + 1]:
+            handle.stop()
 
     def drop(self) -> None:
         """Ends the work, with nobody left to read it."""
         self._dropped = True
-        if self._handle is not None:
-            self._handle.drop()
+        for handle in self._handles:
+            handle.drop()
 
 
 class Flights:
@@ -60,24 +62,31 @@ class Flights:
         if client_id and not _CLIENT_ID.fullmatch(client_id):
             message = f"X-Request-Id must be 1 to {MAX_ID_CHARS} printable ASCII characters."
             raise Refusal(400, message, code="invalid_request_id")
-        if client_id in self._by_id:
-            message = f"A request with the id {client_id!r} is in flight. Use a new id, or cancel that one."
-            raise Refusal(409, message, code="request_id_in_use")
+        if client_id:
+            self._check_free(client_id)
         flight = Flight(prefix + secrets.token_hex(16), client_id)
-        ids = {flight.response_id, flight.request_id}
-        self._by_id.update(dict.fromkeys(ids, flight))
+        self._by_id.update(dict.fromkeys(flight.ids, flight))
         try:
             yield flight
         finally:
             flight.drop()
-            for name in ids:
+            for name in flight.ids:
                 del self._by_id[name]
 
-    def find(self, name: str) -> Flight:
+    def add_ids(self, flight: Flight, ids: Mapping[str, int | None]) -> None:
+        """Lets the ids that a body gives stop the flight, or one handle of it."""
+        for name, part in ids.items():
+            if name not in flight.ids:
+                self._check_free(name)
+                flight.ids[name] = part
+                self._by_id[name] = flight
+
+    def stop(self, name: str) -> None:
         if name not in self._by_id:
             message = f"No request with the id {name[:MAX_ID_CHARS]!r} is in flight. It may have ended."
             raise Refusal(404, message, code="request_not_found")
-        return self._by_id[name]
+        flight = self._by_id[name]
+        flight.stop(flight.ids[name])
 
     def check_admitting(self) -> None:
         if not self._admitting:
@@ -87,5 +96,10 @@ class Flights:
         self._admitting = False
 
     def stop_all(self) -> None:
-        for flight in self._by_id.values():
+        for flight in set(self._by_id.values()):
             flight.stop()
+
+    def _check_free(self, name: str) -> None:
+        if name in self._by_id:
+            message = f"A request with the id {name!r} is in flight. Use a new id, or cancel that one."
+            raise Refusal(409, message, code="request_id_in_use")

@@ -17,13 +17,23 @@ class Schema:
         self._shapes: list[type] = []
         app.openapi = self._document  # type: ignore[method-assign]
 
-    def of(self, reply: type, *, request: type | None = None, event: type | None = None) -> dict[str, Any]:
+    def of(
+        self,
+        reply: type,
+        *,
+        request: type | None = None,
+        event: type | None = None,
+        error: type | None = None,
+    ) -> dict[str, Any]:
         """The arguments that document a route."""
         content = {"application/json": self._schema(reply)}
         if event is not None:
             content["text/event-stream"] = self._schema(event)
-        error = {"description": "A refusal", "content": {"application/json": self._schema(self._error)}}
-        arguments: dict[str, Any] = {"responses": {200: {"content": content}, "4XX": error, "5XX": error}}
+        refusal = {
+            "description": "A refusal",
+            "content": {"application/json": self._schema(error or self._error)},
+        }
+        arguments: dict[str, Any] = {"responses": {200: {"content": content}, "4XX": refusal, "5XX": refusal}}
         if request is not None:
             request_id = {
                 "name": "X-Request-Id",

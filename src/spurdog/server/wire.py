@@ -14,6 +14,7 @@ from starlette.responses import Response
 from spurdog.server.refusals import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_PROMPTS = 2048
 MAX_DEPTH = 200
 """The parser's own limit."""
 
@@ -61,16 +62,23 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return {name: field for name, field in value.items() if field is not None}
 
 
-def validate(model: type[_Model], fields: dict[str, Any]) -> _Model:
+def validate(model: type[_Model], fields: object, within: tuple[str | int, ...] = ()) -> _Model:
+    """`within` is where `fields` lies in the body."""
     try:
         return model.model_validate(fields)
     except ValidationError as errors:
         error = errors.errors(include_url=False)[0]
-    param = ".".join(map(str, error["loc"]))
+    param = ".".join(map(str, within + error["loc"]))
     if error["type"] == "missing":
         raise Refusal(400, f"{param} is required.", param=param)
     reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
     raise Refusal(400, f"{param}: {reason}, not {brief(error['input'])}.", param=param)
+
+
+def check_prompt_count(count: int, param: str) -> None:
+    if count > MAX_PROMPTS:
+        message = f"There are {count:,} prompts but the limit is {MAX_PROMPTS:,}. Split the request."
+        raise Refusal(400, message, param=param)
 
 
 def _too_large(size: str) -> Refusal:

@@ -25,8 +25,8 @@ class Chat(OpenAITranslation):
         self._opened: set[int] = set()
         self._start(llm, response_id, request, (request.top_logprobs or 0) if request.logprobs else None)
 
-    def submit(self) -> GenerationHandle:
-        return self._llm.submit_chat(self._messages, **self._options)
+    def submit(self) -> list[GenerationHandle]:
+        return [self._llm.submit_chat(self._messages, **self._options)]
 
     def _choice(self, index: int, output: GenerationOutput) -> ChatChoice:
         return {

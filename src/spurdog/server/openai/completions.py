@@ -5,10 +5,9 @@ from typing import Any
 
 from spurdog import LLM, GenerationHandle, GenerationOutput
 from spurdog.server.openai.replies import TextChoice, TextLogprobs
-from spurdog.server.openai.requests import MAX_PROMPTS, CompletionRequest, refuse_unsupported
+from spurdog.server.openai.requests import CompletionRequest, refuse_unsupported
 from spurdog.server.openai.translation import OpenAITranslation, ending, finite, token_name
-from spurdog.server.refusals import Refusal
-from spurdog.server.wire import validate
+from spurdog.server.wire import check_prompt_count, validate
 
 
 class Completions(OpenAITranslation):
@@ -19,15 +18,12 @@ class Completions(OpenAITranslation):
         request = validate(CompletionRequest, fields)
         refuse_unsupported(fields, {"add_special_tokens": (True,), "top_logprobs": (0,)})
         self._prompt = prompt = request.prompt
-        if isinstance(prompt, list) and len(prompt) > MAX_PROMPTS and not isinstance(prompt[0], int):
-            message = (
-                f"There are {len(prompt):,} prompts but the limit is {MAX_PROMPTS:,}. Split the request."
-            )
-            raise Refusal(400, message, param="prompt")
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            check_prompt_count(len(prompt), "prompt")
         self._start(llm, response_id, request, request.logprobs)
 
-    def submit(self) -> GenerationHandle:
-        return self._llm.submit(self._prompt, **self._options)
+    def submit(self) -> list[GenerationHandle]:
+        return [self._llm.submit(self._prompt, **self._options)]
 
     def _choice(self, index: int, output: GenerationOutput) -> TextChoice:
         logprobs = self._logprobs_of(output) if self._logprobs else None

@@ -9,7 +9,6 @@ from typing_extensions import TypedDict
 
 from spurdog.server.refusals import Refusal
 
-MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384
 MAX_TOP_LOGPROBS = 100
 

@@ -1,0 +1,46 @@
+"""Reads several handles as if they were one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from itertools import accumulate
+
+from spurdog import GenerationHandle, GenerationOutput
+
+_Outputs = dict[int, GenerationOutput]
+
+
+async def merged_reads(handles: Sequence[GenerationHandle]) -> AsyncGenerator[_Outputs, None]:
+    """Each read has what any of the handles had ready. Sequences are numbered through them, in order."""
+    if len(handles) == 1:
+        while outputs := await handles[0].aread():
+            yield outputs
+        return
+
+    firsts = list(accumulate((handle.num_sequences for handle in handles), initial=0))
+    ready: asyncio.Queue[tuple[int, _Outputs | Exception]] = asyncio.Queue()
+
+    async def read(part: int) -> None:
+        try:
+            ready.put_nowait((part, await handles[part].aread()))
+        except Exception as error:
+            ready.put_nowait((part, error))
+
+    # A handle is read again only once its last read is taken, so a slow client fills no buffer here.
+    readers = {part: asyncio.create_task(read(part)) for part in range(len(handles))}
+    try:
+        while readers:
+            outputs, failure = {}, None
+            for part, result in [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]:
+                del readers[part]
+                if isinstance(result, Exception):
+                    failure = result
+                elif result:
+                    outputs.update({firsts[part] + index: output for index, output in result.items()})
+                    readers[part] = asyncio.create_task(read(part))
+            if outputs:
+                yield outputs
+            if failure:
+                raise failure
+    finally:
+        for reader in readers.values():
+            reader.cancel()

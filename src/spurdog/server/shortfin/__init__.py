@@ -1,0 +1,1 @@
+"""Shortfin's protocol."""
