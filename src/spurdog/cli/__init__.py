@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from spurdog.cli.bench import bench
 from spurdog.cli.compile import compile_model
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, run, compile_model],
+    commands=[serve, run, compile_model, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spurdog", message="spurdog %(version)s")

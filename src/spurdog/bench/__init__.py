@@ -1,0 +1,1 @@
+"""Measures a model, over the public Python API."""

@@ -1,0 +1,163 @@
+"""A model as the system under test of MLPerf's load generator."""
+
+import asyncio
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlperf_loadgen as loadgen
+
+from spurdog import LLM, GenerationOutput
+
+SUMMARY = "mlperf_log_summary.txt"
+DETAIL = "mlperf_log_detail.txt"
+LEAST_TOKENS = 2
+"""Loadgen divides by the tokens after the first, and fails a run that reports fewer."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Times are in seconds. Both `queries` and `duration` are minimums."""
+
+    server: bool
+    accuracy: bool
+    queries: int
+    duration: float
+    qps: float
+    ttft: float
+    tpot: float
+    percentile: float
+    max_tokens: int
+    ignore_eos: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    valid: bool
+    """Loadgen's verdict. An accuracy run has none, and is valid unless it logged an error."""
+    summary: str
+    errors: list[str]
+    queries: int
+    prompt_tokens: int
+    cached_tokens: int
+    padded_replies: int
+    """Replies that were only EOS, reported as `LEAST_TOKENS`."""
+
+
+def run(llm: LLM, prompts: Sequence[list[int]], plan: Plan, logs: Path) -> Outcome:
+    """Runs one test, whose logs are left in the folder `logs`."""
+    llm.generate(
+        prompts[0][:1], max_tokens=LEAST_TOKENS, ignore_eos=True
+    )  # The first steps page the weights in.
+    system = _System(llm, prompts, plan)
+    asyncio.run(system.serve(logs))
+    if system.failure:
+        (logs / SUMMARY).unlink(missing_ok=True)  # It counts the failed queries as answered.
+        raise system.failure
+
+    lines = (logs / DETAIL).read_text(errors="replace").splitlines()
+    records = [json.loads(line.removeprefix(":::MLLOG ")) for line in lines if line.startswith(":::MLLOG ")]
+    # One error is about how the published wheel was built, not about the run.
+    errors = {
+        str(record["value"]): None
+        for record in records
+        if record["metadata"]["is_error"] and record["key"] != "error_uncommitted_loadgen_changes"
+    }
+    verdict = {record["key"]: record["value"] for record in records}.get("result_validity")
+    return Outcome(
+        valid=not errors and (plan.accuracy or verdict == "VALID"),
+        summary=(logs / SUMMARY).read_text(),
+        errors=list(errors),
+        queries=system.queries,
+        prompt_tokens=system.prompt_tokens,
+        cached_tokens=system.cached_tokens,
+        padded_replies=system.padded_replies,
+    )
+
+
+class _System:
+    """Loadgen issues queries on a thread of its own, and one event loop answers them all."""
+
+    def __init__(self, llm: LLM, prompts: Sequence[list[int]], plan: Plan) -> None:
+        self._llm = llm
+        self._prompts = prompts
+        self._plan = plan
+        # Offline issues every query at once, which can be more than the model's queue holds.
+        self._room = asyncio.Semaphore(llm.info.max_queue)
+        self.failure: Exception | None = None
+        self.queries = self.prompt_tokens = self.cached_tokens = self.padded_replies = 0
+
+    async def serve(self, logs: Path) -> None:
+        loop = asyncio.get_running_loop()
+        log_settings = loadgen.LogSettings()
+        log_settings.log_output.outdir = str(logs)
+        log_settings.enable_trace = False
+        async with asyncio.TaskGroup() as tasks:
+
+            def start(queries: list[tuple[int, int]]) -> None:
+                for query, index in queries:
+                    tasks.create_task(self._answer(query, self._prompts[index]))
+
+            def issue(samples: list[Any]) -> None:
+                loop.call_soon_threadsafe(start, [(sample.id, sample.index) for sample in samples])
+
+            system = loadgen.ConstructSUT(issue, lambda: None)
+            count = len(self._prompts)
+            library = loadgen.ConstructQSL(count, count, lambda _: None, lambda _: None)
+            # No audit file, or one lying in the working folder would override the plan.
+            arguments = system, library, _settings(self._plan), log_settings, ""
+            await asyncio.to_thread(loadgen.StartTestWithLogSettings, *arguments)
+            loadgen.DestroyQSL(library)
+            loadgen.DestroySUT(system)
+
+    async def _answer(self, query: int, prompt: list[int]) -> None:
+        # Loadgen can't be stopped and waits for every query, so even a failed one is answered.
+        ids: list[int] = []
+        tokens = LEAST_TOKENS
+        awaits_first = self._plan.server
+        try:
+            async with self._room:
+                with self._llm.submit(
+                    prompt, max_tokens=self._plan.max_tokens, temperature=0, ignore_eos=self._plan.ignore_eos
+                ) as handle:
+                    if awaits_first:
+                        first = (await handle.aread())[0].generated_ids[:1]
+                        _report(loadgen.FirstTokenComplete, query, first, 1)
+                        awaits_first = False
+                    [output] = await handle.aread_all()
+            ids, tokens = output.generated_ids, self._count(output)
+        except Exception as error:
+            self.failure = self.failure or error
+            if awaits_first:
+                _report(loadgen.FirstTokenComplete, query, [], 1)
+        _report(loadgen.QuerySamplesComplete, query, ids, tokens)
+
+    def _count(self, output: GenerationOutput) -> int:
+        tokens = output.usage.completion_tokens + (output.finish_reason == "stop")  # EOS took a step too.
+        self.queries += 1
+        self.prompt_tokens += output.usage.prompt_tokens
+        self.cached_tokens += output.usage.cached_tokens
+        self.padded_replies += tokens < LEAST_TOKENS
+        return max(tokens, LEAST_TOKENS)
+
+
+def _report(complete: Any, query: int, ids: list[int], tokens: int) -> None:
+    data = array("i", ids)  # Loadgen copies it before `complete` returns.
+    complete([loadgen.QuerySampleResponse(query, data.buffer_info()[0], len(data) * data.itemsize, tokens)])
+
+
+def _settings(plan: Plan) -> Any:
+    settings = loadgen.TestSettings()
+    settings.scenario = loadgen.TestScenario.Server if plan.server else loadgen.TestScenario.Offline
+    settings.mode = loadgen.TestMode.AccuracyOnly if plan.accuracy else loadgen.TestMode.PerformanceOnly
+    settings.use_token_latencies = True
+    settings.min_query_count = plan.queries
+    settings.min_duration_ms = round(plan.duration * 1e3)
+    settings.offline_expected_qps = settings.server_target_qps = plan.qps
+    settings.ttft_latency = round(plan.ttft * 1e9)
+    settings.tpot_latency = round(plan.tpot * 1e9)
+    settings.server_target_latency_percentile = plan.percentile / 100
+    return settings
