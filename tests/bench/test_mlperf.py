@@ -142,3 +142,9 @@ def test_a_missing_extra_is_a_plain_message(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlperf_loadgen", None)
     result = bench()
     assert result.exit_code == 1 and "pip install 'spurdog[mlperf]'" in result.stderr
+
+
+def test_a_log_that_cannot_be_written_is_a_plain_message(bench, tmp_path):
+    (tmp_path / "logs" / "mlperf_log_trace.json").mkdir(parents=True)
+    result = bench("--log-dir", "logs")
+    assert result.exit_code == 1 and "mlperf_log_trace.json" in result.stderr

@@ -14,6 +14,7 @@ from spurdog import LLM, GenerationOutput
 
 SUMMARY = "mlperf_log_summary.txt"
 DETAIL = "mlperf_log_detail.txt"
+_LOGS = (SUMMARY, DETAIL, "mlperf_log_accuracy.json", "mlperf_log_trace.json")
 LEAST_TOKENS = 2
 """Loadgen divides by the tokens after the first, and fails a run that reports fewer."""
 
@@ -49,6 +50,8 @@ class Outcome:
 
 def run(llm: LLM, prompts: Sequence[list[int]], plan: Plan, logs: Path) -> Outcome:
     """Runs one test, whose logs are left in the folder `logs`."""
+    for name in _LOGS:  # Loadgen crashes the process if it can't open one.
+        (logs / name).write_bytes(b"")
     llm.generate(
         prompts[0][:1], max_tokens=LEAST_TOKENS, ignore_eos=True
     )  # The first steps page the weights in.
