@@ -1,33 +1,27 @@
 """A model, ready to generate."""
 
 import asyncio
-import math
-import os
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self, Unpack, overload
 
+from spurdog.api.loading import Settings, start
+from spurdog.api.models import Model, open_bundle, open_export
 from spurdog.api.progress import on_terminal, progress_bar
 from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids, encode_messages, encode_prompts
 from spurdog.api.results import results_of
-from spurdog.api.sizing import check_count, choose_context, choose_pages
 from spurdog.api.text_stream import TextStream
-from spurdog.compiler.store import prepare
-from spurdog.core.errors import ClosedError, ConfigError, RequestError
+from spurdog.core.errors import ClosedError, RequestError
 from spurdog.core.options import Options, Params
 from spurdog.core.outputs import GenerationResult, ModelInfo, Stats
 from spurdog.engine.engine import Engine
 from spurdog.engine.handle import GenerationHandle
-from spurdog.runtime.device import available_memory, canonical_name
-from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.device import Device
 from spurdog.runtime.manager import SystemManager
 from spurdog.runtime.worker import Worker
-from spurdog.text.codec import TextCodec
-
-DEFAULT_MAX_QUEUE = 4096
-DEFAULT_STEP_TIMEOUT = 120.0
 
 
 class LLM:
@@ -43,6 +37,8 @@ class LLM:
         manager: Shares that manager's device and threads. Without it, the model has its own.
         max_queue: How many prompts may wait before more are refused. The default is 4,096.
         step_timeout: Seconds without a step after which the engine counts as stuck. The default is 120.
+        device_block_count: The size of the KV pool in pages, in place of `kv_cache_tokens`.
+        prefix_caching: Whether a prompt reuses the pages of earlier ones that start the same way.
     """
 
     def __init__(
@@ -57,57 +53,73 @@ class LLM:
         manager: SystemManager | None = None,
         max_queue: int | None = None,
         step_timeout: float | None = None,
+        device_block_count: int | None = None,
+        prefix_caching: bool = True,
     ) -> None:
-        check_count("threads", threads)
-        check_count("kv_cache_tokens", kv_cache_tokens)
-        check_count("max_context", max_context, least=2)
-        check_count("max_queue", max_queue)
-        max_queue = max_queue or DEFAULT_MAX_QUEUE
-        step_timeout = DEFAULT_STEP_TIMEOUT if step_timeout is None else step_timeout
-        if not isinstance(step_timeout, int | float) or not 0 < step_timeout < math.inf:
-            raise ConfigError(f"step_timeout must be a positive number of seconds, not {step_timeout!r}.")
+        settings = Settings(
+            device=device,
+            threads=threads,
+            kv_cache_tokens=kv_cache_tokens,
+            device_block_count=device_block_count,
+            max_context=max_context,
+            manager=manager,
+            max_queue=max_queue,
+            step_timeout=step_timeout,
+            prefix_caching=prefix_caching,
+        )
+        self._start(lambda _: open_bundle(model, weights), settings)
 
-        with ExitStack() as undo:
-            self._own_manager = None
-            if manager is None:
-                manager = self._own_manager = SystemManager(device or "local-task", threads=threads)
-                undo.callback(manager.shutdown)
-            # Before the download, so that a wrong device is reported at once.
-            hardware = manager.device
-            if device is not None and canonical_name(device) != hardware.name:
-                raise ConfigError(f"device is {device} but the manager's is {hardware.name}. Leave it out.")
-            if threads is not None and threads != hardware.threads:
-                raise ConfigError(
-                    f"threads is {threads} but the manager has {hardware.threads}, and it owns them. "
-                    "Pass threads to SystemManager instead."
-                )
+    @classmethod
+    def from_vmfb(
+        cls,
+        vmfb: str | Path,
+        *,
+        config: str | Path,
+        tokenizer: str | Path,
+        parameters: str | Path | Sequence[str | Path] = (),
+        tokenizer_config: str | Path | None = None,
+        chunk_block_size: int | None = None,
+        device: str | None = None,
+        threads: int | None = None,
+        kv_cache_tokens: int | None = None,
+        max_context: int | None = None,
+        manager: SystemManager | None = None,
+        max_queue: int | None = None,
+        step_timeout: float | None = None,
+        device_block_count: int | None = None,
+        prefix_caching: bool = True,
+    ) -> Self:
+        """Loads a sharktank export. The arguments from `device` on are `LLM`'s.
 
-            bundle = prepare(model, weights)
-            manifest = bundle.manifest
-            self._codec = TextCodec(bundle.text)
-            context = choose_context(max_context, manifest.shape.max_context)
-            spare = available_memory() - bundle.weights.stat().st_size
-            pages = choose_pages(kv_cache_tokens, context, manifest.page_tokens, manifest.page_bytes, spare)
-            self._info = ModelInfo(
-                name=os.fspath(model),
-                device=hardware.name,
-                threads=hardware.threads,
-                kernels=str(manifest.program.target),
-                weights=str(manifest.layout),
-                max_context=context,
-                kv_cache_tokens=pages * manifest.page_tokens,
-                kv_cache_bytes=pages * manifest.page_bytes,
-                kv_page_tokens=manifest.page_tokens,
-                max_queue=max_queue,
-            )
+        Args:
+            vmfb: The compiled export, or its `.mlir`, which is compiled for this machine and cached.
+            config: The config.json that sharktank wrote.
+            tokenizer: A tokenizer.json.
+            parameters: The weights: one or more `.irpa`, `.gguf` or `.safetensors` files.
+            tokenizer_config: Names the EOS token. The default is `<tokenizer's stem>_config.json`.
+            chunk_block_size: The most pages of a prompt in one call, if the export can chunk prompts.
+        """
+        settings = Settings(
+            device=device,
+            threads=threads,
+            kv_cache_tokens=kv_cache_tokens,
+            device_block_count=device_block_count,
+            max_context=max_context,
+            manager=manager,
+            max_queue=max_queue,
+            step_timeout=step_timeout,
+            prefix_caching=prefix_caching,
+        )
+        llm = cls.__new__(cls)
+        llm._start(
+            partial(open_export, vmfb, config, tokenizer, tokenizer_config, parameters, chunk_block_size),
+            settings,
+        )
+        return llm
 
-            fiber = manager._model_fiber()
-            executor = BundleExecutor(bundle, fiber.device(0), pages, context)
-            self._engine = Engine(executor, self._codec, fiber.worker, max_queue, step_timeout)
-            undo.callback(self._engine.close)
-            manager._adopt(self._engine)
-            undo.pop_all()
-        weakref.finalize(self, _release_later, fiber.worker, self._engine, self._own_manager)
+    def _start(self, open_model: Callable[[Device], Model], settings: Settings) -> None:
+        self._engine, self._codec, self._info, self._own_manager, worker = start(open_model, settings)
+        weakref.finalize(self, _release_later, worker, self._engine, self._own_manager)
 
     # What the model is.
 

@@ -26,6 +26,13 @@ def model_options(command: _Command) -> _Command:
             help="The KV cache's size.  [default: a full context and 16 chats, where memory allows]",
         ),
         click.option(
+            "--device-block-count",
+            "--device_block_count",
+            type=int,
+            metavar="N",
+            help="The KV cache's size in pages, in place of --kv-cache-tokens.",
+        ),
+        click.option(
             "--max-context",
             type=int,
             metavar="N",

@@ -15,10 +15,11 @@ import click
 
 import spurdog
 from spurdog.cli.options import model_options, say
+from spurdog.cli.shortfin import ListsCommand, launch_of, shortfin_options
 
 
-@click.command()
-@click.argument("model")
+@click.command(cls=ListsCommand)
+@click.argument("model", required=False)
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
 @click.option(
     "--port",
@@ -40,18 +41,49 @@ from spurdog.cli.options import model_options, say
     metavar="SECONDS",
     help="How long requests may go on after SIGTERM or Ctrl-C.",
 )
-def serve(model: str, host: str, port: int, drain_timeout: float, **load: Any) -> None:
-    """Serve MODEL with OpenAI's HTTP API."""
+@click.option(
+    "--timeout-keep-alive",
+    type=click.IntRange(0),
+    metavar="SECONDS",
+    help="How long an idle connection stays open.  [default: 95]",
+)
+@click.option("--root-path", metavar="PATH", help="The prefix that a proxy in front takes off each path.")
+@click.option(
+    "--generate-format",
+    type=click.Choice(["3.9", "3.2"]),
+    default="3.9",
+    show_default=True,
+    help="The Shortfin release whose shape /generate gives unary text.",
+)
+@shortfin_options
+def serve(
+    model: str | None,
+    host: str,
+    port: int,
+    drain_timeout: float,
+    timeout_keep_alive: int | None,
+    root_path: str | None,
+    generate_format: str,
+    **flags: Any,
+) -> None:
+    """Serve MODEL, or a sharktank export, with OpenAI's HTTP API and Shortfin's /generate."""
+    launch = launch_of(model, flags)
+    if root_path and not (root_path.startswith("/") and root_path.isascii()):
+        raise click.BadParameter("it must be ASCII, and start with a slash.", param_hint="--root-path")
     if not 0 <= drain_timeout < math.inf:
         raise click.BadParameter("it must be 0 or more seconds.", param_hint="--drain-timeout")
     # Until the server takes this signal over, it unwinds a download or a compile, leaving no files behind.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     # Bound first, so a busy port costs no download. Not listening yet, so nothing connects too early.
-    with _bind(host, port) as listener, spurdog.LLM(model, **load) as llm:
+    with _bind(host, port) as listener, launch.load() as llm:
         from spurdog.server.runner import Runner
 
-        runner = Runner(spurdog.create_app(llm), drain_timeout, say)
+        app = spurdog.create_app(llm, generate_format=generate_format, num_beams=launch.num_beams)
+        runner = Runner(app, drain_timeout, say)
+        runner.config.root_path = (root_path or "").rstrip("/")
+        if timeout_keep_alive is not None:
+            runner.config.timeout_keep_alive = timeout_keep_alive
         _settle()
         with _explained(host, port):
             listener.listen(runner.config.backlog)

@@ -1,5 +1,6 @@
 """The CPUs that programs are built for, and which of them this machine is."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -39,10 +40,20 @@ TARGETS = (AVX512_VNNI, AVX2, PORTABLE)
 """Fastest first."""
 
 
+def _tested_features() -> dict[str, bool]:
+    found = import_module("numpy._core._multiarray_umath").__cpu_features__
+    return {name.lower().replace("fma3", "fma"): present for name, present in found.items()}
+
+
 def host_features() -> frozenset[str]:
     """What both the CPU and the operating system support, as numpy found when it was imported."""
-    found = import_module("numpy._core._multiarray_umath").__cpu_features__
-    return frozenset(name.lower().replace("fma3", "fma") for name, present in found.items() if present)
+    return frozenset(name for name, present in _tested_features().items() if present)
+
+
+def missing_features(features: Iterable[str]) -> list[str]:
+    """Those that this machine is known to lack. numpy tests for the vector extensions, not for everything."""
+    tested = _tested_features()
+    return sorted(name for name in features if not tested.get(name, True))
 
 
 def host_target() -> Target:

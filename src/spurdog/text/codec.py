@@ -17,10 +17,12 @@ from spurdog.text.vocabulary import Vocabulary
 class TextCodec:
     """Reads a checkpoint's tokenizer.json and the config files beside it. Any thread may use it."""
 
-    def __init__(self, folder: Path) -> None:
-        settings = read_settings(folder)
+    def __init__(
+        self, folder: Path, tokenizer: str = "tokenizer.json", tokenizer_config: Path | None = None
+    ) -> None:
+        settings = read_settings(folder, tokenizer_config)
         named = [*settings.special_tokens.values(), *settings.extra_special_tokens]
-        self._vocabulary = Vocabulary(folder / "tokenizer.json", named)
+        self._vocabulary = Vocabulary(folder / tokenizer, named)
         self._template = settings.template and ChatTemplate(*settings.template, settings.special_tokens)
 
         self.vocab_size: int = self._vocabulary.size

@@ -21,9 +21,9 @@ class TextSettings:
     sampling_defaults: dict[str, Any]
 
 
-def read_settings(folder: Path) -> TextSettings:
-    tokenizer_path, generation_path = folder / "tokenizer_config.json", folder / "generation_config.json"
-    config_path = folder / "config.json"
+def read_settings(folder: Path, tokenizer_config: Path | None = None) -> TextSettings:
+    tokenizer_path = tokenizer_config or folder / "tokenizer_config.json"
+    generation_path, config_path = folder / "generation_config.json", folder / "config.json"
     tokenizer, generation = _read_json(tokenizer_path), _read_json(generation_path)
     named = {key: value for key, value in tokenizer.items() if value is not None}
     # As in transformers, the older special_tokens_map.json wins only over an older config.

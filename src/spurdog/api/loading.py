@@ -1,0 +1,121 @@
+"""Wires a model to a device and an engine."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spurdog.api.models import Model
+from spurdog.api.sizing import MEMORY_SHARE, check_count, choose_context, choose_pages
+from spurdog.core.errors import ConfigError
+from spurdog.core.outputs import ModelInfo
+from spurdog.engine.engine import Engine
+from spurdog.runtime.device import Device, available_memory, canonical_name
+from spurdog.runtime.manager import SystemManager
+from spurdog.runtime.worker import Worker
+from spurdog.text.codec import TextCodec
+
+DEFAULT_MAX_QUEUE = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The arguments of `LLM` that every kind of model takes."""
+
+    device: str | None
+    threads: int | None
+    kv_cache_tokens: int | None
+    device_block_count: int | None
+    max_context: int | None
+    manager: SystemManager | None
+    max_queue: int | None
+    step_timeout: float | None
+    prefix_caching: bool
+
+    def __post_init__(self) -> None:
+        check_count("threads", self.threads)
+        check_count("kv_cache_tokens", self.kv_cache_tokens)
+        check_count("device_block_count", self.device_block_count, least=2)
+        check_count("max_context", self.max_context, least=2)
+        check_count("max_queue", self.max_queue)
+        if self.kv_cache_tokens and self.device_block_count:
+            raise ConfigError("kv_cache_tokens and device_block_count both size the KV pool. Give one.")
+        timeout = self.step_timeout
+        if timeout is not None and (not isinstance(timeout, int | float) or not 0 < timeout < math.inf):
+            raise ConfigError(f"step_timeout must be a positive number of seconds, not {timeout!r}.")
+        if not isinstance(self.prefix_caching, bool):
+            raise ConfigError(f"prefix_caching must be True or False, not {self.prefix_caching!r}.")
+
+
+class Started(NamedTuple):
+    engine: Engine
+    codec: TextCodec
+    info: ModelInfo
+    own_manager: SystemManager | None
+    worker: Worker
+
+
+def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
+    with ExitStack() as undo:
+        manager, own_manager = settings.manager, None
+        if manager is None:
+            manager = own_manager = SystemManager(settings.device or "local-task", threads=settings.threads)
+            undo.callback(manager.shutdown)
+        # Before the download, so that a wrong device is reported at once.
+        device = manager.device
+        _check_device(device, settings)
+
+        model = open_model(device)
+        context = choose_context(settings.max_context, model.max_context)
+        pages = _pages(model, context, settings)
+        info = ModelInfo(
+            name=model.name,
+            device=device.name,
+            threads=device.threads,
+            kernels=model.kernels,
+            weights=model.weights,
+            max_context=context,
+            kv_cache_tokens=pages * model.page_tokens,
+            kv_cache_bytes=(pages + model.padding_pages) * model.page_bytes,
+            kv_page_tokens=model.page_tokens,
+            max_queue=settings.max_queue or DEFAULT_MAX_QUEUE,
+        )
+
+        worker = manager._model_fiber().worker
+        engine = Engine(
+            model.executor(device, pages, context),
+            model.codec,
+            worker,
+            info.max_queue,
+            settings.step_timeout or model.step_timeout,
+            prefix_caching=settings.prefix_caching,
+        )
+        undo.callback(engine.close)
+        manager._adopt(engine)
+        undo.pop_all()
+    return Started(engine, model.codec, info, own_manager, worker)
+
+
+def _check_device(device: Device, settings: Settings) -> None:
+    if settings.device is not None and canonical_name(settings.device) != device.name:
+        raise ConfigError(f"device is {settings.device} but the manager's is {device.name}. Leave it out.")
+    if settings.threads is not None and settings.threads != device.threads:
+        raise ConfigError(
+            f"threads is {settings.threads} but the manager has {device.threads}, and it owns them. "
+            "Pass threads to SystemManager instead."
+        )
+
+
+def _pages(model: Model, context: int, settings: Settings) -> int:
+    """Those that the engine may lend."""
+    spare = available_memory() - model.weight_bytes
+    tokens = settings.kv_cache_tokens
+    if settings.device_block_count:
+        tokens = (settings.device_block_count - model.padding_pages) * model.page_tokens
+    pages = choose_pages(tokens, context, model.page_tokens, model.page_bytes, spare)
+    if tokens is None and model.device_block_count:
+        # The count may have been chosen for a larger machine.
+        room = max(pages, int(spare * MEMORY_SHARE) // model.page_bytes)
+        return max(1, min(model.device_block_count - model.padding_pages, room))
+    return pages

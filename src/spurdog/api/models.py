@@ -1,0 +1,122 @@
+"""Opens either kind of model, a bundle or a sharktank export, as the one thing that loading needs."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from spurdog.api.sizing import check_count
+from spurdog.compiler.exports import prepare_export
+from spurdog.compiler.store import prepare
+from spurdog.core.errors import ConfigError, ModelError
+from spurdog.core.export import ExportConfig
+from spurdog.core.step import Executor
+from spurdog.runtime.device import Device
+from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.sharktank.executor import ExportExecutor
+from spurdog.runtime.sharktank.module import PADDING_PAGES, Module
+from spurdog.runtime.sharktank.parameters import Parameters
+from spurdog.runtime.sharktank.traits import find_traits
+from spurdog.text.codec import TextCodec
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    codec: TextCodec
+    kernels: str
+    weights: str
+    weight_bytes: int
+    max_context: int
+    page_tokens: int
+    page_bytes: int
+    executor: Callable[[Device, int, int], Executor]
+    """Takes the device, the pages to lend and the context."""
+    step_timeout: float = 120.0
+    device_block_count: int | None = None
+    """The size of pool that the model asks for, in pages."""
+    padding_pages: int = 0
+    """Pages of the pool that can't be lent."""
+
+
+def open_bundle(model: str | Path, weights: str | None) -> Model:
+    bundle = prepare(model, weights)
+    manifest = bundle.manifest
+    return Model(
+        name=os.fspath(model),
+        codec=TextCodec(bundle.text),
+        kernels=str(manifest.program.target),
+        weights=str(manifest.layout),
+        weight_bytes=bundle.weights.stat().st_size,
+        max_context=manifest.shape.max_context,
+        page_tokens=manifest.page_tokens,
+        page_bytes=manifest.page_bytes,
+        executor=partial(BundleExecutor, bundle),
+    )
+
+
+def open_export(
+    vmfb: str | Path,
+    config: str | Path,
+    tokenizer: str | Path,
+    tokenizer_config: str | Path | None,
+    parameters: str | Path | Sequence[str | Path],
+    chunk_block_size: int | None,
+    device: Device,
+) -> Model:
+    # What is quick to check comes before a compile, which can take minutes.
+    check_count("chunk_block_size", chunk_block_size)
+    source, shape = _file("vmfb", vmfb), ExportConfig.read(_file("config", config))
+    codec = _export_codec(_file("tokenizer", tokenizer), tokenizer_config)
+    paths = parameters if isinstance(parameters, list | tuple) else [parameters]
+    weights = Parameters([_file("parameters", path) for path in paths])
+
+    export = prepare_export(source, shape)
+    module = Module(export, weights, device)
+    traits = find_traits(module, export, device, weights.embedding_rows() or codec.vocab_size)
+    if chunk_block_size and not traits.resumes:
+        raise ConfigError(
+            f"chunk_block_size is set, but {source} takes only whole prompts. Leave it out, or export the "
+            "model with --has-prefill-position and without --prefill-final-logits."
+        )
+    return Model(
+        name=os.fspath(vmfb),
+        codec=codec,
+        kernels="sharktank",
+        weights="exported",
+        weight_bytes=weights.total_bytes,
+        max_context=export.most_pages * shape.page_tokens,
+        page_tokens=shape.page_tokens,
+        page_bytes=shape.page_elements * traits.cache_type.size,
+        executor=partial(ExportExecutor, module, traits, chunk_block_size),
+        # Its kernels are far slower than a bundle's, and one call may have to take whole prompts.
+        step_timeout=1200.0,
+        device_block_count=shape.device_block_count,
+        padding_pages=PADDING_PAGES,
+    )
+
+
+def _export_codec(tokenizer: Path, tokenizer_config: str | Path | None) -> TextCodec:
+    if tokenizer_config is None:
+        settings = tokenizer.with_name(f"{tokenizer.stem}_config.json")
+    else:
+        settings = _file("tokenizer_config", tokenizer_config)
+    codec = TextCodec(tokenizer.parent, tokenizer.name, settings)
+    if not codec.eos_ids and not settings.exists():
+        raise ModelError(
+            f"There is no {settings} to name the eos_token, so no reply would end. Put it there, or give "
+            "its path as tokenizer_config (--tokenizer_config_json)."
+        )
+    return codec
+
+
+def _file(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{name} must be a path, not {type(value).__name__}.")
+    path = Path(value).expanduser()
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise ModelError(f"Can't read {path}, given as {name}: {error.strerror}. Check the path.") from None
+    return path

@@ -1,0 +1,145 @@
+"""Shortfin's flags on `spurdog serve`. Each is honoured, or accepted with a note if it can't matter."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+import spurdog
+from spurdog.cli.options import say
+from spurdog.core.errors import ConfigError
+from spurdog.core.files import read_object
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_LISTS = ("--parameters", "--device_ids")
+_SHARING = ("none", "trie")
+_NO_GPU = "the device is the CPU"
+_WITHOUT_EFFECT = {
+    "device_ids": "the CPU is one device",
+    "program_isolation": "one thread makes every call",
+    "use_native_impls": "there is one sampler",
+    "amdgpu_async_allocations": _NO_GPU,
+    "amdgpu_async_caching": _NO_GPU,
+    "amdgpu_allow_device_reuse": _NO_GPU,
+    "amdgpu_allocators": _NO_GPU,
+}
+_EXPORT_FILES = {
+    "model_config": "config",
+    "tokenizer_json": "tokenizer",
+    "tokenizer_config_json": "tokenizer_config",
+    "parameters": "parameters",
+}
+
+
+class ListsCommand(click.Command):
+    """Takes `--parameters a b`, as argparse does. click alone wants the flag before each value."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(_spread(args)))
+
+
+def _spread(arguments: list[str]) -> Iterator[str]:
+    flag = None
+    for argument in arguments:
+        if argument.startswith("-"):
+            flag = argument if argument in _LISTS else None
+        elif flag:
+            yield flag
+        if argument != flag:
+            yield argument
+
+
+def shortfin_options(command: _Command) -> _Command:
+    file = partial(click.option, metavar="FILE")
+    accepted = partial(click.option, hidden=True)
+    options = [
+        file("--vmfb", help="A sharktank export, compiled or as .mlir, to serve in place of MODEL."),
+        file("--model_config", help="The export's config.json."),
+        file("--tokenizer_json", help="The export's tokenizer."),
+        file("--tokenizer_config_json", help="Names its EOS.  [default: <tokenizer's stem>_config.json]"),
+        click.option("--parameters", multiple=True, metavar="FILE...", help="The export's weights."),
+        click.option(
+            "--chunk_block_size", type=int, metavar="N", help="The most pages of a prompt in a call to it."
+        ),
+        click.option(
+            "--prefix_sharing_algorithm",
+            type=click.Choice(_SHARING),
+            help="Whether prompts reuse cached pages.  [default: trie]",
+        ),
+        click.option(
+            "--num_beams", type=click.IntRange(1), metavar="N", help="The default for /generate's beams."
+        ),
+        file("--server_config", help="Shortfin's file of settings. Flags win over it."),
+        accepted("--device_ids", multiple=True),
+        accepted("--program_isolation", "--isolation", type=click.Choice(["none", "per_fiber", "per_call"])),
+        accepted("--use_native_impls", is_flag=True),
+        accepted("--amdgpu_async_allocations", is_flag=True),
+        accepted("--amdgpu_async_caching", is_flag=True),
+        accepted("--amdgpu_allow_device_reuse", is_flag=True),
+        accepted("--amdgpu_allocators"),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    load: Callable[[], "spurdog.LLM"]
+    num_beams: int | None
+
+
+def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
+    """`flags` holds those of `shortfin_options`, and `LLM`'s arguments."""
+    given = {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
+    if path := given.pop("server_config", None):
+        given = _server_config(Path(path)) | given
+    for name, reason in _WITHOUT_EFFECT.items():
+        if given.pop(name, None):
+            say(f"Note: {name} has no effect, since {reason}.")
+    given["prefix_caching"] = given.pop("prefix_sharing_algorithm", None) != "none"
+    num_beams, vmfb = given.pop("num_beams", None), given.pop("vmfb", None)
+    if (model is None) == (vmfb is None):
+        raise click.UsageError("Give either MODEL or --vmfb.")
+
+    if model is not None:
+        if stray := [name for name in _EXPORT_FILES if name in given]:
+            raise click.UsageError(f"--{stray[0]} goes with --vmfb. MODEL has its own, so leave it out.")
+        if given.pop("chunk_block_size", None) is not None:
+            say("Note: chunk_block_size has no effect, since MODEL's prompts are chunked to fit a step.")
+        return Launch(lambda: spurdog.LLM(model, **given), num_beams)
+
+    if missing := [f"--{name}" for name in ("model_config", "tokenizer_json") if name not in given]:
+        raise click.UsageError(f"--vmfb also needs {' and '.join(missing)}.")
+    if "weights" in given:
+        raise click.UsageError("--weights goes with MODEL. An export's are given with --parameters.")
+    arguments = {_EXPORT_FILES.get(name, name): value for name, value in given.items()}
+    return Launch(lambda: spurdog.LLM.from_vmfb(vmfb, **arguments), num_beams)
+
+
+def _server_config(path: Path) -> dict[str, Any]:
+    """Its settings, by the names of their flags."""
+    settings = {name: value for name, value in read_object(path).items() if value is not None}
+    decoding = settings.pop("decode_config", {})
+    if not isinstance(decoding, dict):
+        raise ConfigError(f"decode_config in {path} must be an object, not {decoding!r}.")
+    known = [*_WITHOUT_EFFECT, "prefix_sharing_algorithm", "chunk_block_size"]
+    if unknown := sorted(settings.keys() - known):
+        raise ConfigError(f"{path} has {unknown[0]}, which is not one of Shortfin's settings. Remove it.")
+    if (sharing := settings.get("prefix_sharing_algorithm", "trie")) not in _SHARING:
+        raise ConfigError(f"prefix_sharing_algorithm in {path} must be 'none' or 'trie', not {sharing!r}.")
+    for name, value in decoding.items():
+        if name == "num_beams":
+            settings[name] = value
+        elif name in ("eos_token_id", "logits_normalization"):
+            say(f"Note: decode_config.{name} has no effect, since the model's own files give it.")
+        elif value not in (None, {"max_completion_tokens": 50, "temperature": 1}.get(name)):
+            raise ConfigError(
+                f"{path} sets decode_config.{name}, for which the server has no default to change. "
+                "Remove it, and send it in each request's sampling_params."
+            )
+    return settings

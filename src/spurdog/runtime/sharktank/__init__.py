@@ -1,0 +1,1 @@
+"""Runs the `prefill_bsN` and `decode_bsN` programs that sharktank exports."""

@@ -1,0 +1,145 @@
+"""Turns each step into calls of an export's prefill and decode functions."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spurdog.core.step import Capabilities, Choice, Draw, Span, StepBatch, StepCost, StepResult, Want
+from spurdog.runtime.device import Device
+from spurdog.runtime.sampling import answer
+from spurdog.runtime.sharktank.module import PADDING_PAGES, Cache, Module, Row
+from spurdog.runtime.sharktank.traits import Traits
+
+_MAX_SPANS = 128
+_DECODES_A_STEP = 4
+_CHUNK_TOKENS = 256
+# For a probability that rounded to zero. JSON has no infinity.
+_LEAST_LOGPROB = -9999.0
+
+_Results = list[NDArray[Any]]
+"""One token's logits, or its top values and their ids."""
+
+
+class ExportExecutor:
+    def __init__(
+        self,
+        module: Module,
+        traits: Traits,
+        chunk_pages: int | None,
+        device: Device,
+        total_pages: int,
+        max_context: int,
+    ) -> None:
+        config = module.export.config
+        self._module, self._traits, self._config = module, traits, config
+        self._cache = Cache(device, total_pages + PADDING_PAGES, config.page_elements, traits.cache_type)
+        size = config.page_tokens
+        self._chunk = (chunk_pages or -(-_CHUNK_TOKENS // size)) * size if traits.resumes else max_context
+
+        # A call takes as long however few of its rows are used, so a step holds whole calls' worth.
+        span = (1 - 1e-6) / min(_DECODES_A_STEP * config.decode_batch_sizes[-1], _MAX_SPANS)
+        row = min(span, 1 / (2 * self._chunk))
+        self.capabilities = Capabilities(
+            vocab_size=traits.vocab_size,
+            max_context=max_context,
+            page_tokens=size,
+            total_pages=total_pages,
+            max_rows=2 * self._chunk + _MAX_SPANS,
+            max_spans=_MAX_SPANS,
+            max_outputs=_MAX_SPANS,
+            cost=StepCost(row=row, pair=0, cached=0, output=span - row),
+            whole_prompts=not traits.resumes,
+            span_alignment=size,
+            known_logits=traits.top_k,
+            true_logprobs=traits.top_k is None or traits.normalization != "none",
+            scores_prompts=traits.top_k is None and not traits.final_only,
+        )
+
+    def run(self, batch: StepBatch) -> StepResult:
+        pages = self._cache.pages
+        for source, target in batch.copies:
+            pages[target + PADDING_PAGES] = pages[source + PADDING_PAGES]
+        choices: list[list[Choice]] = [[] for _ in batch.spans]
+        # A span's pieces depend on each other, so each round takes the next piece of every span.
+        pieces = [list(self._pieces(span)) for span in batch.spans]
+        for turn in range(max(map(len, pieces))):
+            rows = {n: each[turn] for n, each in enumerate(pieces) if turn < len(each)}
+            for group in self._groups(rows):
+                results = self._call([rows[n] for n in group])
+                for at, n in enumerate(group):
+                    choices[n] += self._answers(batch.spans[n], rows[n], [result[at] for result in results])
+        return StepResult(choices)
+
+    def _pieces(self, span: Span) -> Iterator[Row]:
+        size, end = self._config.page_tokens, span.start + len(span.tokens)
+        start = span.start
+        while start < end:
+            # Prefill feeds at least two pages, which from the last page would be past the export's context.
+            last_page = start // size == self._module.export.most_pages - 1
+            stop = start + 1 if last_page else min(end, start + self._chunk)
+            pages = [page + PADDING_PAGES for page in span.pages[: -(-stop // size)]]
+            yield Row(span.tokens[start - span.start : stop - span.start], start, pages)
+            start = stop
+
+    def _groups(self, rows: dict[int, Row]) -> Iterator[list[int]]:
+        """The rows of each call. A call is padded to its longest row, so like goes with like."""
+        order = sorted(rows, key=lambda n: (len(rows[n].tokens), rows[n].start))
+        singles = [n for n in order if len(rows[n].tokens) == 1]
+        most = self._config.decode_batch_sizes[-1]
+        for first in range(0, len(singles), most):
+            yield singles[first : first + most]
+        group: list[int] = []
+        for n in reversed(order[len(singles) :]):
+            _, width = self._module.prefill_pages([rows[other] for other in (*group, n)])
+            if len(group) == self._config.prefill_batch_sizes[-1] or width > self._module.export.most_pages:
+                yield group
+                group = []
+            group.append(n)
+        if group:
+            yield group
+
+    def _call(self, rows: Sequence[Row]) -> _Results:
+        # Attention multiplies unused slots by zero, so a NaN that another sequence left there would spread.
+        self._cache.pages[0] = 0
+        if len(rows[0].tokens) > 1:
+            return self._module.prefill(rows, self._cache)
+        for row in rows:
+            if row.start % self._config.page_tokens == 0:
+                self._cache.pages[row.pages[-1]] = 0
+        return self._module.decode(rows, self._cache)
+
+    def _answers(self, span: Span, row: Row, results: _Results) -> Iterator[Choice]:
+        first_wanted = span.start + len(span.tokens) - len(span.wants)
+        for position in range(max(first_wanted, row.start), row.start + len(row.tokens)):
+            at = 0 if self._traits.final_only else position - row.start
+            yield self._answer(span.wants[position - first_wanted], [result[at] for result in results])
+
+    def _answer(self, want: Want, results: _Results) -> Choice:
+        values = results[0].astype(np.float32)
+        normalized = self._traits.normalization != "none"
+        if self._traits.normalization == "softmax":
+            with np.errstate(divide="ignore"):
+                values = np.log(values)
+        if normalized:
+            values = np.maximum(values, _LEAST_LOGPROB)
+        if self._traits.top_k is None:
+            return answer(want, values)
+
+        ids = results[1]
+        limit = want.vocab_size if isinstance(want, Draw) else self._traits.vocab_size
+        known = (ids >= 0) & (ids < limit)
+        if not known.any() or not np.isfinite(values).all():
+            return Choice(0, math.nan)
+        logits = np.full(limit, -np.inf, np.float32)
+        logits[ids[known]] = values[known]
+        choice = answer(want, logits, log_total=0.0 if normalized else None)
+        return replace(choice, top=tuple(pair for pair in choice.top if pair[1] > -math.inf))
+
+    def close(self) -> None:
+        """Releases the weights and the cache."""
+        for name in ("_module", "_cache"):
+            self.__dict__.pop(name, None)
