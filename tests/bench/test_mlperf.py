@@ -52,6 +52,13 @@ def test_loadgen_finds_a_run_valid(bench, tmp_path, scenario):
         )
 
 
+@pytest.mark.parametrize("sharing", [[], ["--prefix_sharing_algorithm", "trie"]])
+def test_a_repeated_prompt_is_computed_again_unless_sharing_is_asked_for(bench, tmp_path, sharing):
+    (tmp_path / "p.jsonl").write_text(json.dumps("x" * 200))
+    result = bench("--prompts", "p.jsonl", "--queries", 6, "--max-tokens", 2, *sharing)
+    assert result.exit_code == 0 and ("of which 0 came" in result.stdout) == (not sharing), result.output
+
+
 def test_a_missed_limit_is_invalid(bench):
     result = bench(*SERVER, *SHORT, "--ttft", 1e-9, "--queries", 50, "--percentile", 90)
     assert result.exit_code == 1 and "Result is : INVALID" in result.stdout and "TTFT" in result.stdout
@@ -129,6 +136,7 @@ def test_a_bad_prompt_is_named_by_its_line(bench, tmp_path, line, says):
         (["--qps", 1], "--qps has no effect"),
         (["--qps", "nan"], "must be a number"),
         (["--duration", 1], "needs --qps"),
+        (["--num_beams", 2], "greedily"),
         (["--accuracy"], "needs --prompts"),
         (["--prompts", __file__, "--prompt-tokens", 1], "--prompt-tokens has no effect"),
     ],

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from click.core import ParameterSource
 
-import spurdog
 from spurdog.cli.options import model_options, say
+from spurdog.cli.shortfin import ListsCommand, launch_of, shortfin_options
 
 if TYPE_CHECKING:
     from spurdog.bench.mlperf import Outcome
@@ -40,8 +40,8 @@ def bench() -> None:
     """Measure a model."""
 
 
-@bench.command()
-@click.argument("model")
+@bench.command(cls=ListsCommand)
+@click.argument("model", required=False)
 @click.option(
     "--scenario",
     type=click.Choice(["Offline", "Server"], case_sensitive=False),
@@ -72,8 +72,9 @@ def bench() -> None:
     help="Where loadgen writes, over any earlier logs.",
 )
 @model_options
+@shortfin_options
 def mlperf(
-    model: str,
+    model: str | None,
     scenario: str,
     prompts: Path | None,
     prompt_tokens: int,
@@ -87,11 +88,11 @@ def mlperf(
     percentile: float,
     accuracy: bool,
     log_dir: Path,
-    **load: Any,
+    **flags: Any,
 ) -> None:
-    """Drive MODEL with MLPerf's load generator. This gives no official MLPerf result.
+    """Drive MODEL, or a sharktank export, with MLPerf's load generator. This gives no official MLPerf result.
 
-    It exits with 1 unless loadgen finds the run VALID.
+    It exits with 1 unless loadgen finds the run VALID. Here --prefix_sharing_algorithm defaults to none.
     """
     if find_spec("mlperf_loadgen") is None:
         raise click.ClickException("This needs MLPerf's load generator: pip install 'spurdog[mlperf]'")
@@ -100,6 +101,11 @@ def mlperf(
 
     server = scenario == "Server"
     _refuse_idle_flags(server, accuracy, prompts is not None, duration)
+    # Loadgen repeats prompts, and a cached one would flatter the result.
+    flags["prefix_sharing_algorithm"] = flags["prefix_sharing_algorithm"] or "none"
+    launch = launch_of(model, flags)
+    if launch.num_beams not in (None, 1):
+        raise click.UsageError("This benchmark decodes greedily. Leave num_beams out.")
     plan = harness.Plan(
         server=server,
         accuracy=accuracy,
@@ -114,7 +120,7 @@ def mlperf(
     )
     given = read_prompts(prompts) if prompts else None
     log_dir.mkdir(parents=True, exist_ok=True)
-    with spurdog.LLM(model, **load) as llm:
+    with launch.load() as llm:
         say(str(llm.info))
         if given:
             library = encode_prompts(llm, given, max_tokens)
