@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         GenerationStatus,
         ModelInfo,
         Stats,
+        ToolCall,
         Usage,
     )
     from spurdog.engine.handle import GenerationHandle
@@ -59,6 +60,7 @@ __all__ = [
     "Stats",
     "SystemManager",
     "TextStream",
+    "ToolCall",
     "Usage",
     "Worker",
     "__version__",
@@ -76,6 +78,7 @@ _HOMES = {
         "GenerationStatus",
         "ModelInfo",
         "Stats",
+        "ToolCall",
         "Usage",
     ),
     "engine.handle": ("GenerationHandle",),

@@ -71,10 +71,15 @@ class PagedModel:
                 before = self._read(span, position)[-1] if position else 0
                 page, slot = divmod(position, limits.page_tokens)
                 self.pages[span.pages[page]][slot] = zlib.crc32(bytes([token]), before + 1)
-        return StepResult([[answer(want, self.logits(span)) for want in span.wants] for span in spans])
+        return StepResult([list(self._answers(span)) for span in spans])
 
-    def logits(self, span):
-        return logits_after(self._read(span, span.start + len(span.tokens)))
+    def _answers(self, span):
+        end = span.start + len(span.tokens)
+        for row, want in enumerate(span.wants, end - len(span.wants)):
+            yield answer(want, self.logits(span, row))
+
+    def logits(self, span, row):
+        return logits_after(self._read(span, row + 1))
 
     def close(self):
         self.closed += 1
@@ -93,7 +98,7 @@ class Letters:
         stopped = None
         held = ""
 
-        def push(self, token):
+        def push(self, token, stoppable=True):
             text, self.held = self.held, text_of([token])
             return text
 
@@ -128,9 +133,9 @@ class Rig:
         self.engine = Engine(self.model, Letters(), self.host, **settings)
         self.stats = self.engine.stats
 
-    def submit(self, *prompts, **options):
+    def submit(self, *prompts, form=None, **options):
         params = Params.of({"temperature": 0, "ignore_eos": True, **options})
-        return GenerationHandle(self.engine.submit([list(prompt) for prompt in prompts], params))
+        return GenerationHandle(self.engine.submit([list(prompt) for prompt in prompts], params, form))
 
     def step(self, count=1):
         for _ in range(count):

@@ -180,7 +180,9 @@ def test_an_engine_error_reaches_every_reader_after_what_was_made(make_rig, pool
 
 def test_logits_that_are_not_finite_fail_only_their_own_request(rig):
     logits = rig.model.logits
-    rig.model.logits = lambda span: np.full(VOCAB, np.nan, np.float32) if span.start == 9 else logits(span)
+    rig.model.logits = lambda span, row: (
+        np.full(VOCAB, np.nan, np.float32) if span.start == 9 else logits(span, row)
+    )
     bad, good = rig.submit([1] * 8), rig.submit([2], max_tokens=5)
     rig.drain()
     with pytest.raises(EngineError, match="not finite"):

@@ -7,7 +7,7 @@ from spurdog import Options, RequestError
 from spurdog.core.options import Params
 
 BAD = {
-    "max_tokens": [0, -1, 1.5, "3", True],
+    "max_tokens": [-1, 1.5, "3", True],
     "temperature": [-0.1, float("nan"), float("inf"), 10**400, "hot"],
     "top_p": [-0.1, 1.1, float("nan")],
     "top_k": [-2, 0.5],
@@ -16,6 +16,22 @@ BAD = {
     "stop": ["", [""], [1], 7, b"x", ["x"] * 257, "x" * 4097],
     "ignore_eos": [1, "yes"],
     "top_logprobs": [-1, 101],
+    "prompt_logprobs": [-1, 101, True],
+    "presence_penalty": [-2.1, 2.1, float("nan")],
+    "frequency_penalty": [-2.1, 2.1],
+    "repetition_penalty": [0, -1, float("inf")],
+    "logit_bias": [
+        [1],
+        {-1: 0},
+        {"-1": 0},
+        {"x": 0},
+        {1: 101},
+        {1: None},
+        {"9" * 5000: 0},
+        dict.fromkeys(range(4097), 0),
+    ],
+    "min_tokens": [-1, 0.5],
+    "stop_token_ids": [3, "3", [-1], [1.0], [0] * 4097],
     "n": [0, 129],
     "num_beams": [0, 65],
 }

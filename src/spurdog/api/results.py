@@ -24,5 +24,10 @@ def _result(output: GenerationOutput, alternatives: tuple[GenerationResult, ...]
         logprobs=output.generated_log_probs,
         top_logprobs=output.top_logprobs,
         usage=output.usage,
+        reasoning_content=output.reasoning_content,
+        tool_calls=output.tool_calls,
+        prompt_token_ids=output.prompt_token_ids,
+        prompt_logprobs=output.prompt_logprobs,
+        prompt_top_logprobs=output.prompt_top_logprobs,
         alternatives=alternatives,
     )

@@ -1,6 +1,7 @@
 """A request's options: as callers write them, and as the engine reads them once they are checked."""
 
 import difflib
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ MAX_STOP_CHARS = 4096
 MAX_TOP_LOGPROBS = 100
 MAX_CHOICES = 128
 MAX_BEAMS = 64
+MAX_LISTED_TOKENS = 4096
 # Beam search ranks the model's own logprobs, and draws nothing.
 _BEAMS_TOLERATE = {
     "temperature": (0, 1),
@@ -23,6 +25,12 @@ _BEAMS_TOLERATE = {
     "min_p": (0,),
     "stop": ((),),
     "n": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ((),),
+    "min_tokens": (0,),
+    "prompt_logprobs": (),
 }
 
 
@@ -40,6 +48,13 @@ class Options(TypedDict, total=False):
     top_logprobs: int | None
     n: int | None
     num_beams: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    prompt_logprobs: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +72,20 @@ class Params:
     top_logprobs: int | None = None
     n: int = 1
     num_beams: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            message = (
+                f"min_tokens is {self.min_tokens:,}, which is more than max_tokens, {self.max_tokens:,}."
+            )
+            raise RequestError(message, param="min_tokens")
 
     @property
     def width(self) -> int:
@@ -101,10 +130,10 @@ def _integer(low: int, high: int, wanted: str) -> _Check:
     return check
 
 
-def _number(high: float, wanted: str) -> _Check:
+def _number(high: float, wanted: str, low: float = 0) -> _Check:
     def check(name: str, value: Any) -> float:
         # Written so that NaN fails the comparison.
-        if isinstance(value, bool) or not isinstance(value, Real) or not (value <= high and not value < 0):
+        if isinstance(value, bool) or not isinstance(value, Real) or not (value <= high and not value < low):
             raise _refusal(name, wanted, value)
         return float(value)
 
@@ -130,8 +159,33 @@ def _stops(name: str, value: object) -> tuple[str, ...]:
     return tuple(stops)
 
 
+_count = _integer(0, sys.maxsize, "an integer of at least 0")
+_token = _integer(0, sys.maxsize, "made of token ids")
+_bias = _number(100, "made of biases from -100 to 100", -100)
+_penalty = _number(2, "a number from -2 to 2", -2)
+_top_count = _integer(0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}")
+
+
+def _tokens(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes) or len(value) > MAX_LISTED_TOKENS:
+        raise _refusal(name, f"a list of at most {MAX_LISTED_TOKENS:,} token ids", value)
+    return tuple(_token(name, token) for token in value)
+
+
+def _biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
+    if not isinstance(value, Mapping) or len(value) > MAX_LISTED_TOKENS:
+        raise _refusal(name, f"a mapping from at most {MAX_LISTED_TOKENS:,} token ids to biases", value)
+
+    def token(key: object) -> int:
+        # JSON's keys are strings.
+        numeral = isinstance(key, str) and key.isdecimal() and len(key) < 19
+        return int(_token(name, int(str(key)) if numeral else key))
+
+    return tuple((token(key), _bias(name, bias)) for key, bias in value.items())
+
+
 _CHECKS: Mapping[str, _Check] = {
-    "max_tokens": _integer(1, sys.maxsize, "an integer of at least 1"),
+    "max_tokens": _count,
     "temperature": _number(sys.float_info.max, "a finite number of at least 0"),
     "top_p": _number(1, "a number from 0 to 1"),
     "top_k": _integer(-1, sys.maxsize, "a positive integer, or 0 or -1 for no limit"),
@@ -139,7 +193,14 @@ _CHECKS: Mapping[str, _Check] = {
     "seed": _integer(-(2**63), 2**64 - 1, "an integer of at most 64 bits"),
     "stop": _stops,
     "ignore_eos": _flag,
-    "top_logprobs": _integer(0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
+    "top_logprobs": _top_count,
+    "prompt_logprobs": _top_count,
+    "presence_penalty": _penalty,
+    "frequency_penalty": _penalty,
+    "repetition_penalty": _number(sys.float_info.max, "a finite number above 0", math.ulp(0)),
+    "logit_bias": _biases,
+    "min_tokens": _count,
+    "stop_token_ids": _tokens,
     "n": _integer(1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
     "num_beams": _integer(1, MAX_BEAMS, f"an integer from 1 to {MAX_BEAMS}"),
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 TopLogprobs = tuple[tuple[int, float], ...]
 """The likeliest (token, logprob) pairs at one position, best first."""
 
@@ -33,6 +33,17 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stretch of a reply, `arguments` is only that stretch's part of them."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationOutput:
     """A stretch of one sequence's reply. The lists have an entry for each token; EOS is never among them."""
 
@@ -42,13 +53,20 @@ class GenerationOutput:
     """It can lag the tokens, since part of a character or of a stop string is held back."""
     finish_reason: FinishReason | None
     """Set on the sequence's last output only."""
-    stop_reason: str | None
-    """The stop string that matched, or "cancelled" (with "length") after `stop()`."""
+    stop_reason: str | int | None
+    """The stop string or stop token that matched, or "cancelled" (with "length") after `stop()`."""
     top_logprobs: list[TopLogprobs]
     text_offsets: list[int]
     """Where each token starts in the whole reply's text, in characters."""
     usage: Usage
     """The sequence's totals so far, not this stretch's."""
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    prompt_token_ids: list[int]
+    """This and the next two are empty but in the sequence's first output."""
+    prompt_logprobs: list[float]
+    """If they were asked for: one for each token of the prompt after the first."""
+    prompt_top_logprobs: list[TopLogprobs]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +76,15 @@ class GenerationResult:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
-    stop_reason: str | None
+    stop_reason: str | int | None
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
     usage: Usage
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float]
+    prompt_top_logprobs: list[TopLogprobs]
     alternatives: tuple["GenerationResult", ...] = ()
     """The prompt's other replies, with `n` or `num_beams`."""
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True, slots=True)
 class StepCost:
@@ -53,6 +56,21 @@ class Capabilities:
 
 
 @dataclass(frozen=True, slots=True)
+class Adjustment:
+    """Changes to a row's logits before a draw, in this order."""
+
+    repeated: NDArray[np.intp]
+    repetition_penalty: float
+    """Divides each repeated token's logit, or multiplies it if it is negative."""
+    shifted: NDArray[np.intp]
+    shifts: NDArray[np.float32]
+    shunned: NDArray[np.intp]
+    """Drawn only if nothing else is allowed."""
+    allowed: NDArray[np.uint8] | None
+    """A bit for each token, lowest first."""
+
+
+@dataclass(frozen=True, slots=True)
 class Draw:
     """Wanted of a row: a sampled token. It is a pure function of the row's logits and these fields."""
 
@@ -65,6 +83,7 @@ class Draw:
     top_k: int = 0
     min_p: float = 0.0
     top_logprobs: int = 0
+    adjustment: Adjustment | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,13 @@
 """All that the engine knows of text."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spurdog.core.outputs import ToolCall
 
 
 class Detokenizer(Protocol):
@@ -11,11 +17,45 @@ class Detokenizer(Protocol):
     def stopped(self) -> str | None:
         """The stop string that matched, once one has."""
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, stoppable: bool = True) -> str:
         """The text that is now safe to send: no partial character, no part of a possible stop string."""
 
     def flush(self) -> str:
         """What is still held back when the reply ends."""
+
+
+class Guide(Protocol):
+    """A grammar, and one reply's place in it. Its methods raise `RequestError` if it can't go on."""
+
+    def allowed(self) -> NDArray[np.uint8]:
+        """A new array with a bit for each token that may come next, lowest first. At least one is set."""
+
+    def accept(self, token: int) -> None: ...
+
+    def copy(self) -> "Guide": ...
+
+
+class Piece(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    """A call comes in parts: each has its index, id and name, and the next stretch of its arguments."""
+
+
+class Parser(Protocol):
+    """Sorts one reply's text into content, reasoning and tool calls as it comes."""
+
+    def push(self, token: int | None, text: str, last: bool) -> Piece:
+        """`text` is what the detokenizer gave for `token`. With `last`, nothing more may be held back."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a request's replies must look like, and how they are read."""
+
+    guide: Guide | None = None
+    """At the grammar's start. Each reply gets a copy."""
+    parser: Callable[[], Parser] | None = None
 
 
 class Codec(Protocol):

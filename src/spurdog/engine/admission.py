@@ -5,24 +5,27 @@ from collections.abc import Callable
 from spurdog.core.errors import RequestError
 from spurdog.core.options import Params
 from spurdog.core.step import Capabilities
-from spurdog.core.text import Codec
+from spurdog.core.text import Codec, Form
 from spurdog.engine.beams import BeamSearch
 from spurdog.engine.jobs import Job, Sampling
 from spurdog.engine.reply import Reply
 from spurdog.engine.sequence import Sequence
+from spurdog.engine.steering import Steering
 from spurdog.engine.stream import Stream
 
 
 def admit(
     prompts: list[list[int]],
     params: Params,
+    form: Form,
     limits: Capabilities,
     codec: Codec,
     param: str,
     abandon: Callable[[Stream], None],
 ) -> tuple[Stream, list[Job]]:
     vocab_size, width = min(codec.vocab_size, limits.vocab_size), params.width
-    _check_options(params, limits, vocab_size)
+    _check_options(params, form, vocab_size)
+    _check_limits(params, form, limits)
     rooms = [_reply_room(len(prompt), params.max_tokens, limits, param) for prompt in prompts]
     if (largest := max(map(max, prompts))) >= limits.vocab_size:
         raise RequestError(
@@ -30,26 +33,57 @@ def admit(
             f"it has {limits.vocab_size:,} tokens. Leave that one out.",
             param=param,
         )
-    pairs = zip(prompts, rooms, strict=True)
-    stream = Stream(
-        [Reply(prompt, params, room, codec) for prompt, room in pairs for _ in range(width)], abandon
-    )
-    jobs: list[Job] = []
-    for number, prompt in enumerate(prompts):
-        replies = range(number * width, (number + 1) * width)
-        if params.num_beams > 1:
-            jobs.append(
-                BeamSearch(stream, replies, Sequence(prompt, params, vocab_size), params.top_logprobs or 0)
-            )
-        else:
-            # The choices share the prompt's full pages as any equal prompts do.
-            jobs += [Sampling(stream, n, Sequence(prompt, params, vocab_size, n % width)) for n in replies]
-    return stream, jobs
+    replies = [
+        Reply(prompt, params, room, codec, form.parser() if form.parser else None)
+        for prompt, room in zip(prompts, rooms, strict=True)
+        for _ in range(width)
+    ]
+    stream = Stream(replies, abandon)
+
+    def sequence(index: int) -> Sequence:
+        prompt, steering = prompts[index // width], None
+        if form.guide or Steering.is_needed(params):
+            end_ids = frozenset(token for token in replies[index].end_ids if token < vocab_size)
+            steering = Steering(prompt, params, end_ids, form.guide and form.guide.copy())
+        return Sequence(prompt, params, vocab_size, index % width, steering)
+
+    if params.num_beams > 1:
+        firsts = range(0, len(replies), width)
+        return stream, [
+            BeamSearch(stream, range(n, n + width), sequence(n), params.top_logprobs or 0) for n in firsts
+        ]
+    # Choices share their prompt's full pages as any equal prompts do.
+    return stream, [Sampling(stream, index, sequence(index)) for index in range(len(replies))]
 
 
-def _check_options(params: Params, limits: Capabilities, vocab_size: int) -> None:
+def _check_options(params: Params, form: Form, vocab_size: int) -> None:
     if params.num_beams > vocab_size:
         raise RequestError(f"num_beams can't pass this model's {vocab_size} tokens.", param="num_beams")
+    for name, tokens in (("logit_bias", dict(params.logit_bias)), ("stop_token_ids", params.stop_token_ids)):
+        if (largest := max(tokens, default=0)) >= vocab_size:
+            message = f"{name} has token {largest:,}, but this model's are from 0 to {vocab_size - 1:,}."
+            raise RequestError(message, param=name)
+    if form.guide:
+        # Each could end a reply with "stop" where the grammar is not satisfied, or keep it from ending.
+        clashes = {
+            "stop": params.stop,
+            "stop_token_ids": params.stop_token_ids,
+            "ignore_eos": params.ignore_eos,
+        }
+        for name, value in (clashes | {"num_beams": params.num_beams > 1}).items():
+            if value:
+                message = f"{name} can't be used with structured output or a forced tool call. Leave it out."
+                raise RequestError(message, param=name)
+
+
+def _check_limits(params: Params, form: Form, limits: Capabilities) -> None:
+    """Refuses what an export lacks the logits for."""
+    if params.prompt_logprobs is not None and not limits.scores_prompts:
+        raise RequestError(
+            "A prompt's logprobs need every position's logits, which this export does not return. "
+            "Export it without final-only or top-k logits.",
+            param="prompt_logprobs",
+        )
     if (known := limits.known_logits) is None:
         return
     why = f"this export returns only its top {known} logits"
@@ -57,6 +91,11 @@ def _check_options(params: Params, limits: Capabilities, vocab_size: int) -> Non
         if (value := getattr(params, name) or 0) > known:
             message = f"{name} is {value}, but {why}. Ask for at most {known}, or export it without top-k."
             raise RequestError(message, param=name)
+    if form.guide or Steering.is_needed(params) or params.prompt_logprobs is not None:
+        raise RequestError(
+            f"Grammars, penalties, logit_bias, min_tokens and echo need all the logits, but {why}. "
+            "Leave them out, or export it without top-k."
+        )
     if not limits.true_logprobs and (params.top_logprobs is not None or params.num_beams > 1):
         name = "num_beams" if params.num_beams > 1 else "logprobs"
         message = f"{name} needs probabilities, but {why}, unnormalized. Export it with log_softmax."

@@ -52,7 +52,7 @@ class BeamSearch:
         for total, beam, token, logprob in candidates[: len(self.replies) - len(self._ended)]:
             choice = Choice(token, logprob, self._answers[beam].top[: self._top_logprobs])
             path = _Path((*self._paths[beam].choices, choice), total)
-            if token in rules.end_ids or len(path.choices) == rules.room:
+            if token in rules.end_ids or len(path.choices) >= rules.room:
                 self._ended.append(path)
             else:
                 survivors.append((beam, path))

@@ -11,7 +11,7 @@ from spurdog.core.errors import ClosedError, EngineError, QueueFullError, Reques
 from spurdog.core.options import Params
 from spurdog.core.outputs import Stats
 from spurdog.core.step import Choice, Executor, StepResult
-from spurdog.core.text import Codec
+from spurdog.core.text import Codec, Form
 from spurdog.engine.admission import admit
 from spurdog.engine.jobs import Job
 from spurdog.engine.scheduler import Plan, Scheduler
@@ -73,7 +73,13 @@ class Engine:
     # From any thread.
 
     def submit(
-        self, prompts: list[list[int]], params: Params, *, param: str = "prompt", bounded: bool = True
+        self,
+        prompts: list[list[int]],
+        params: Params,
+        form: Form | None = None,
+        *,
+        param: str = "prompt",
+        bounded: bool = True,
     ) -> Stream:
         """Queues all the prompts or none. `param` names them in errors. `bounded` applies `max_queue`."""
         self.check()
@@ -84,7 +90,9 @@ class Engine:
                 "Split it, or start with a larger max_queue.",
                 param=param,
             )
-        stream, jobs = admit(prompts, params, self._limits, self._codec, param, self._inbox.put)
+        stream, jobs = admit(
+            prompts, params, form or Form(), self._limits, self._codec, param, self._inbox.put
+        )
         with self._lock:
             self.check()
             if bounded and self._waiting + count > self._max_queue:
@@ -230,11 +238,13 @@ class Engine:
         news: dict[Stream, list[tuple[int, Choice]]] = {}
         jobs: list[Job] = [sequence.job for sequence in plan.sequences]
         for job, sequence, choices in zip(jobs, plan.sequences, result.choices, strict=True):
-            if any(math.isnan(choice.logprob) for choice in choices):
-                # One prompt's overflow is no reason to fail the others.
-                job.stream.fail(EngineError("The model's logits are not finite. Its weights may be damaged."))
-            elif choices and (tokens := job.take(sequence, choices, self._scheduler)):
-                news.setdefault(job.stream, []).extend(tokens)
+            try:
+                if any(math.isnan(choice.logprob) for choice in choices):
+                    raise EngineError("The model's logits are not finite. Its weights may be damaged.")
+                if choices and (tokens := job.take(sequence, choices, self._scheduler)):
+                    news.setdefault(job.stream, []).extend(tokens)
+            except SpurdogError as error:  # One request's trouble is no reason to fail the others.
+                job.stream.fail(error)
         for stream, tokens in news.items():
             self._generated_tokens += stream.publish(tokens, to_wake)
         for job in jobs:

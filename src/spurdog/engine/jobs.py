@@ -29,5 +29,14 @@ class Sampling:
     def take(
         self, sequence: Sequence, choices: Many[Choice], scheduler: Scheduler
     ) -> list[tuple[int, Choice]]:
-        sequence.tokens += [choice.token for choice in choices]
-        return [(self.replies.start, choice) for choice in choices]
+        index = self.replies.start
+        reply = self.stream.replies[index]
+        if sequence.unscored:
+            scores, choices = choices[: len(sequence.unscored)], choices[len(sequence.unscored) :]
+            sequence.unscored = sequence.unscored[len(scores) :]
+            reply.prompt_scores += scores
+        for choice in choices:
+            sequence.tokens.append(choice.token)
+            if sequence.steering and choice.token not in reply.end_ids:
+                sequence.steering.accept(choice.token)
+        return [(index, choice) for choice in choices]

@@ -1,11 +1,13 @@
 """One sequence's output so far, and the rules that end it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from spurdog.core.options import Params
-from spurdog.core.outputs import FinishReason, GenerationOutput, Usage
+from spurdog.core.outputs import FinishReason, GenerationOutput, ToolCall, Usage
 from spurdog.core.step import Choice
-from spurdog.core.text import Codec
+from spurdog.core.text import Codec, Parser, Piece
 
 
 class Reply:
@@ -15,18 +17,23 @@ class Reply:
     so one number is a position in all the lists.
     """
 
-    def __init__(self, prompt: Sequence[int], params: Params, room: int, codec: Codec) -> None:
-        self.prompt_tokens = len(prompt)
+    def __init__(
+        self, prompt: list[int], params: Params, room: int, codec: Codec, parser: Parser | None
+    ) -> None:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
-        self._stop_reason: str | None = None
         self.room = room
-        self.end_ids = frozenset() if params.ignore_eos else codec.eos_ids
+        self.end_ids = frozenset(params.stop_token_ids) | (
+            frozenset() if params.ignore_eos else codec.eos_ids
+        )
+        self.prompt_scores: list[Choice] = []
+        self._prompt, self._params, self._parser = prompt, params, parser
+        self._stop_reason: str | int | None = None
         self._detokenizer = codec.detokenizer(prompt, params.stop)
         # Text held back for a stop string would skew the offsets, so those are measured without stops.
         self._ruler = codec.detokenizer(prompt) if params.stop else None
         self._choices: list[Choice] = []
-        self._pieces: list[str] = []
+        self._pieces: list[Piece] = []
         self._offsets: list[int] = []
         self._chars = 0
 
@@ -36,41 +43,61 @@ class Reply:
 
     def append(self, choice: Choice) -> bool:
         """Takes the next token, and says whether it is part of the reply."""
-        if choice.token in self.end_ids:
-            self._finish("", "stop")
+        token = choice.token
+        if not self.room or token in self.end_ids:
+            self._finish(None, "", "stop" if self.room else "length")
+            if self.room and token in self._params.stop_token_ids:
+                self._stop_reason = token
             return False
-        piece = self._detokenizer.push(choice.token)
+        text = self._detokenizer.push(token, len(self._choices) >= self._params.min_tokens)
         self._choices.append(choice)
         self._offsets.append(self._chars)
-        self._chars += len(self._ruler.push(choice.token) if self._ruler else piece)
+        self._chars += len(self._ruler.push(token) if self._ruler else text)
         if self._detokenizer.stopped is not None:
-            self._finish(piece, "stop")
+            self._finish(token, text, "stop")
         elif len(self._choices) == self.room:
-            self._finish(piece, "length")
+            self._finish(token, text, "length")
         else:
-            self._pieces.append(piece)
+            self._pieces.append(self._parser.push(token, text, False) if self._parser else Piece(text))
         return True
 
     def cancel(self) -> None:
-        self._finish("", "length")
+        self._finish(None, "", "length")
         self.finish_reason, self._stop_reason = "length", "cancelled"
 
     def since(self, event: int) -> GenerationOutput:
-        choices = self._choices[event:]
+        choices, pieces = self._choices[event:], self._pieces[event:]
+        scored = not event and len(self.prompt_scores) == len(self._prompt) - 1
+        scores = self.prompt_scores if scored else []
         return GenerationOutput(
             generated_ids=[choice.token for choice in choices],
             generated_log_probs=[choice.logprob for choice in choices],
-            text="".join(self._pieces[event:]),
+            text="".join([piece.text for piece in pieces]),
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             top_logprobs=[choice.top for choice in choices],
             text_offsets=self._offsets[event:],
-            usage=Usage(self.prompt_tokens, len(self._choices), self.cached_tokens),
+            usage=Usage(len(self._prompt), len(self._choices), self.cached_tokens),
+            reasoning_content="".join([piece.reasoning for piece in pieces]) if self._parser else "",
+            tool_calls=_joined(pieces) if self._parser else [],
+            prompt_token_ids=[] if event else list(self._prompt),
+            prompt_logprobs=[score.logprob for score in scores],
+            prompt_top_logprobs=[score.top for score in scores],
         )
 
-    def _finish(self, piece: str, reason: FinishReason) -> None:
+    def _finish(self, token: int | None, text: str, reason: FinishReason) -> None:
         if self._detokenizer.stopped is None:
-            piece += self._detokenizer.flush()
-        self._pieces.append(piece)
+            text += self._detokenizer.flush()
+        self._pieces.append(self._parser.push(token, text, True) if self._parser else Piece(text))
         self._stop_reason = self._detokenizer.stopped
-        self.finish_reason = reason if self._stop_reason is None else "stop"
+        if self._stop_reason is not None:
+            reason = "stop"
+        elif reason == "stop" and any(piece.calls for piece in self._pieces):
+            reason = "tool_calls"
+        self.finish_reason = reason
+
+
+def _joined(pieces: Sequence[Piece]) -> list[ToolCall]:
+    parts = (call for piece in pieces for call in piece.calls)
+    groups = [list(group) for _, group in groupby(parts, lambda call: call.index)]
+    return [replace(group[0], arguments="".join(call.arguments for call in group)) for group in groups]

@@ -26,37 +26,39 @@ class Plan:
         self._cost = limits.cost
         self._budget = 1.0
         self._rows = limits.max_rows
-        self._most_spans = min(limits.max_spans, limits.max_outputs)
+        self._outputs = limits.max_outputs
 
     @property
     def batch(self) -> StepBatch:
         return StepBatch(self.spans, self.copies)
 
-    def affords(self, start: int, pending: int) -> int:
-        """How many of a sequence's pending tokens fit. The first span always gets the fewest that can run."""
+    def affords(self, sequence: Sequence, start: int) -> int:
+        """How many tokens fit, from `start`. The first span always gets the fewest that can run."""
+        pending, unwanted = len(sequence.tokens) - start, sequence.first_wanted - start
 
         def cost(count: int) -> float:
-            return self._cost.of(start, count, count == pending)
+            return self._cost.of(start, count, max(0, count - unwanted))
 
-        if len(self.spans) == self._most_spans:
+        if len(self.spans) == self._limits.max_spans:
             return 0
-        if pending <= self._rows and cost(pending) <= self._budget:
+        most = min(pending, self._rows, unwanted + self._outputs)
+        if most == pending and cost(pending) <= self._budget:
             return pending
         unit = pending if self._limits.whole_prompts else self._limits.span_alignment
-        units = bisect_right(range(unit, min(pending, self._rows) + 1, unit), self._budget, key=cost)
+        units = bisect_right(range(unit, most + 1, unit), self._budget, key=cost)
         return min(pending, unit * (units or int(not self.spans)))
 
     def feed(self, sequence: Sequence) -> bool:
         """Adds as much of a sequence as fits, and says whether that was all of it."""
-        start, pending = sequence.computed, sequence.pending
-        count = self.affords(start, pending)
-        if count:
-            wants = (sequence.draw(),) if count == pending else ()
+        start = sequence.computed
+        if count := self.affords(sequence, start):
+            wants = sequence.wants(start + count)
             self.sequences.append(sequence)
             self.spans.append(Span(sequence.tokens[start : start + count], start, sequence.pages, wants))
             self._budget -= self._cost.of(start, count, len(wants))
             self._rows -= count
-        return count == pending
+            self._outputs -= len(wants)
+        return count == sequence.pending
 
 
 class Scheduler:
@@ -163,7 +165,7 @@ class Scheduler:
             if shared is None:
                 return
             cached, length = len(shared) * size, len(sequence.tokens)
-            if not plan.affords(cached, length - cached):
+            if not plan.affords(sequence, cached):
                 return
             # All its pages at once, so that no prompt is computed halfway and then thrown out.
             pages = self.pool.take(-(-length // size) - len(shared), shared)
@@ -182,8 +184,8 @@ class Scheduler:
         """The cached pages that a sequence starts with, or None if this step computes the next one."""
         size = self._page_tokens
         shared: list[int] = []
-        # Leave the last token uncached: its logits are needed to sample.
-        for index in range((len(sequence.tokens) - 1) // size if self._prefix_caching else 0):
+        # A row that something is wanted of is never cached: its logits are needed.
+        for index in range(sequence.first_wanted // size if self._prefix_caching else 0):
             digest = sequence.digest(index, size)
             if (page := self.pool.find(digest)) is None:
                 in_progress = any(

@@ -7,14 +7,22 @@ from hashlib import blake2b
 from typing import Any
 
 from spurdog.core.options import Params
-from spurdog.core.step import Draw
+from spurdog.core.step import Draw, Score, Want
+from spurdog.engine.steering import Steering
 
 
 class Sequence:
     job: Any
     """The engine's, which the scheduler never reads."""
 
-    def __init__(self, prompt: list[int], params: Params, vocab_size: int, choice: int = 0) -> None:
+    def __init__(
+        self,
+        prompt: list[int],
+        params: Params,
+        vocab_size: int,
+        choice: int = 0,
+        steering: Steering | None = None,
+    ) -> None:
         self.tokens = list(prompt)
         self.computed = 0
         """How many tokens have their keys and values in `pages`."""
@@ -23,6 +31,9 @@ class Sequence:
         """Whether it has ever run. It stays so through a preemption."""
         self.parked = False
         """Whether it waits to be given its next token, as a beam does for the others."""
+        self.steering = steering
+        self.unscored = range(len(prompt) - 1 if params.prompt_logprobs is not None else 0)
+        """The prompt's rows that have yet to score the token after them."""
         self._params = params
         self._choice = choice
         self._vocab_size = vocab_size
@@ -33,7 +44,20 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
-    def draw(self) -> Draw:
+    @property
+    def first_wanted(self) -> int:
+        """The first row that something is wanted of. So is each after it."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def wants(self, end: int) -> list[Want]:
+        """What is wanted of the rows before `end`."""
+        top = self._params.prompt_logprobs or 0
+        scores: list[Want] = [
+            Score(self.tokens[row + 1], top) for row in self.unscored[: max(0, end - self.unscored.start)]
+        ]
+        return [*scores, self._draw()] if end == len(self.tokens) else scores
+
+    def _draw(self) -> Draw:
         """How to sample the next token. Its key has the position, so no history of steps can change it."""
         params = self._params
         return Draw(
@@ -44,6 +68,7 @@ class Sequence:
             params.top_k,
             params.min_p,
             max(params.top_logprobs or 0, params.num_beams if params.num_beams > 1 else 0),
+            self.steering.adjustment if self.steering else None,
         )
 
     def copy(self) -> "Sequence":

@@ -7,7 +7,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from spurdog.core.step import Choice, Draw, Score, Want
+from spurdog.core.step import Adjustment, Choice, Draw, Score, Want
 
 Row = NDArray[np.float32]
 
@@ -18,6 +18,8 @@ _MASK = 2**64 - 1
 _COLDEST, _HOTTEST = 1e-20, 1e20
 # exp(-80) is far too small ever to be drawn. Much lower are the denormals, which are slow.
 _FLOOR = -80.0
+_LARGEST = 1e30
+_MINUS_INFINITY = np.float32(-np.inf).view(np.int32)
 
 
 def answer(want: Want, logits: Row, best: int | None = None, log_total: float | None = None) -> Choice:
@@ -42,7 +44,11 @@ def answer(want: Want, logits: Row, best: int | None = None, log_total: float | 
             if best >= want.vocab_size:
                 best = int(logits.argmax())
         greedy = want.temperature < _COLDEST or want.top_k == 1 or want.top_p == 0
-        token = best if greedy else _sample(want, logits, best)
+        adjusted = logits
+        if want.adjustment and not (greedy and _keeps_best(want.adjustment, best)):
+            adjusted = _adjust(logits, want.adjustment)
+            best = int(adjusted.argmax())
+        token = best if greedy else _sample(want, adjusted, best)
 
     logprob = min(logits.item(token) - log_total, 0.0)
     if not want.top_logprobs:
@@ -50,6 +56,36 @@ def answer(want: Want, logits: Row, best: int | None = None, log_total: float | 
     ids = _largest(logits, want.top_logprobs)
     ranked = sorted(zip(ids.tolist(), logits[ids].tolist(), strict=True), key=lambda pair: -pair[1])
     return Choice(token, logprob, tuple((other, min(logit - log_total, 0.0)) for other, logit in ranked))
+
+
+def _keeps_best(adjustment: Adjustment, best: int) -> bool:
+    """A grammar usually allows the token that the model wanted."""
+    if adjustment.repeated.size or adjustment.shifted.size or best in adjustment.shunned:
+        return False
+    allowed = adjustment.allowed
+    return allowed is None or (best // 8 < len(allowed) and bool(allowed.item(best // 8) >> best % 8 & 1))
+
+
+def _adjust(logits: Row, adjustment: Adjustment) -> Row:
+    logits = logits.copy()
+    if adjustment.repeated.size:
+        repeated = adjustment.repeated[adjustment.repeated < len(logits)]
+        # Beyond these the result is clipped anyway, and f64 could overflow.
+        values, penalty = (
+            logits[repeated].astype(np.float64),
+            min(max(adjustment.repetition_penalty, 1e-60), 1e60),
+        )
+        logits[repeated] = np.where(values > 0, values / penalty, values * penalty).clip(-_LARGEST, _LARGEST)
+    logits[adjustment.shifted] += adjustment.shifts
+    logits[adjustment.shunned] = -2 * _LARGEST
+    if adjustment.allowed is not None:
+        allowed = np.unpackbits(adjustment.allowed, count=len(logits), bitorder="little")
+        # Arithmetic on the bits, because a branch for each token is several times slower.
+        bits = logits.view(np.int32)
+        bits ^= _MINUS_INFINITY
+        bits *= allowed
+        bits ^= _MINUS_INFINITY
+    return logits
 
 
 def _sample(draw: Draw, logits: Row, best: int) -> int:

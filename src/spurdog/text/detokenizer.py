@@ -19,13 +19,13 @@ class Detokenizer:
         self.stopped: str | None = None
         """The stop string that matched. Nothing is given out after it."""
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, stoppable: bool = True) -> str:
         """Takes the next token, and returns the text that is now safe to send."""
         if self.stopped is not None:
             return ""
         if token in self._special:
             # A control token has no text, but naming one as a stop string should still work.
-            if self._special[token] not in self._stops:
+            if not stoppable or self._special[token] not in self._stops:
                 return ""
             text = self.flush()
             self.stopped = self.stopped or self._special[token]
@@ -35,7 +35,7 @@ class Detokenizer:
             return text
         text = self._held + text
         # If the reply ends here, what is unsettled is settled. So a stop string in it counts now.
-        if (cut := self._cut(text + self._decoder.unsettled)) is not None:
+        if stoppable and (cut := self._cut(text + self._decoder.unsettled)) is not None:
             return cut
         safe = self._start_of_partial_stop(text)
         self._held = text[safe:]
