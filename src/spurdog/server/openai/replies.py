@@ -24,8 +24,8 @@ class Usage(TypedDict):
 
 class Ending(TypedDict):
     index: int
-    finish_reason: Literal["stop", "length"] | None
-    stop_reason: NotRequired[str | None]
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    stop_reason: NotRequired[str | int | None]
 
 
 class TextLogprobs(TypedDict):
