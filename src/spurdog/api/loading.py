@@ -36,7 +36,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_count("threads", self.threads)
         check_count("kv_cache_tokens", self.kv_cache_tokens)
-        check_count("device_block_count", self.device_block_count, least=2)
+        check_count("device_block_count", self.device_block_count)
         check_count("max_context", self.max_context, least=2)
         check_count("max_queue", self.max_queue)
         if self.kv_cache_tokens and self.device_block_count:
@@ -66,9 +66,10 @@ def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
         device = manager.device
         _check_device(device, settings)
 
+        available = available_memory()  # Opening an export already reads its weights in.
         model = open_model(device)
         context = choose_context(settings.max_context, model.max_context)
-        pages = _pages(model, context, settings)
+        pages = _pages(model, context, available - model.weight_bytes, settings)
         info = ModelInfo(
             name=model.name,
             device=device.name,
@@ -77,7 +78,7 @@ def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
             weights=model.weights,
             max_context=context,
             kv_cache_tokens=pages * model.page_tokens,
-            kv_cache_bytes=(pages + model.padding_pages) * model.page_bytes,
+            kv_cache_bytes=pages * model.page_bytes,
             kv_page_tokens=model.page_tokens,
             max_queue=settings.max_queue or DEFAULT_MAX_QUEUE,
         )
@@ -107,15 +108,13 @@ def _check_device(device: Device, settings: Settings) -> None:
         )
 
 
-def _pages(model: Model, context: int, settings: Settings) -> int:
-    """Those that the engine may lend."""
-    spare = available_memory() - model.weight_bytes
+def _pages(model: Model, context: int, spare: int, settings: Settings) -> int:
     tokens = settings.kv_cache_tokens
     if settings.device_block_count:
-        tokens = (settings.device_block_count - model.padding_pages) * model.page_tokens
+        tokens = settings.device_block_count * model.page_tokens
     pages = choose_pages(tokens, context, model.page_tokens, model.page_bytes, spare)
     if tokens is None and model.device_block_count:
         # The count may have been chosen for a larger machine.
         room = max(pages, int(spare * MEMORY_SHARE) // model.page_bytes)
-        return max(1, min(model.device_block_count - model.padding_pages, room))
+        return min(model.device_block_count, room)
     return pages

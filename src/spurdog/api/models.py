@@ -15,7 +15,7 @@ from spurdog.core.step import Executor
 from spurdog.runtime.device import Device
 from spurdog.runtime.executor import BundleExecutor
 from spurdog.runtime.sharktank.executor import ExportExecutor
-from spurdog.runtime.sharktank.module import PADDING_PAGES, Module
+from spurdog.runtime.sharktank.module import Module
 from spurdog.runtime.sharktank.parameters import Parameters
 from spurdog.runtime.sharktank.traits import find_traits
 from spurdog.text.codec import TextCodec
@@ -36,8 +36,6 @@ class Model:
     step_timeout: float = 120.0
     device_block_count: int | None = None
     """The size of pool that the model asks for, in pages."""
-    padding_pages: int = 0
-    """Pages of the pool that can't be lent."""
 
 
 def open_bundle(model: str | Path, weights: str | None) -> Model:
@@ -93,7 +91,6 @@ def open_export(
         # Its kernels are far slower than a bundle's, and one call may have to take whole prompts.
         step_timeout=1200.0,
         device_block_count=shape.device_block_count,
-        padding_pages=PADDING_PAGES,
     )
 
 

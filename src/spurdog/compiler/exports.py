@@ -15,6 +15,8 @@ from spurdog.core.bundle import PROGRAM
 from spurdog.core.errors import ModelError
 from spurdog.core.export import USE_MLIR, Export, ExportConfig
 
+# It halves the work of a matmul, but IREE leaves it off and can't apply it to every program.
+_TILED = ("--iree-opt-data-tiling",)
 _PAGE_TABLE_WIDTH = re.compile(rb'torch\.symbolic_int "\w+" \{min_val = 2, max_val = (\d{1,9})\}')
 _ARCHITECTURES = {"amd64": "x86_64", "aarch64": "arm_64", "arm64": "arm_64", "riscv64": "riscv_64"}
 
@@ -51,15 +53,18 @@ def _compiled(source: Path, digest: str) -> Path:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         *target.compiler_flags,
     ]
-    key = cache.key_of(digest, flags, platform.machine(), metadata.version("iree-base-runtime"))
+    key = cache.key_of(digest, flags, _TILED, platform.machine(), metadata.version("iree-base-runtime"))
 
     def build(folder: Path) -> None:
         from iree.compiler.tools.binaries import find_tool  # Only a build needs it.
 
-        # `run`, unlike IREE's own wrapper, ends the compiler when this process is interrupted.
         command = [find_tool("iree-compile"), str(source.absolute()), *flags, "-o", str(folder / PROGRAM)]
         with progress(f"Compiling {source} for {target.name}, which can take minutes"):
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            for extra in (_TILED, ()):
+                # `run`, unlike IREE's own wrapper, ends the compiler when this process is interrupted.
+                done = subprocess.run([*command, *extra], capture_output=True, text=True, errors="replace")
+                if not done.returncode:
+                    break
         if done.returncode:
             cause = done.stderr.strip().partition("\n")[0][:300] or f"exit status {done.returncode}"
             raise ModelError(

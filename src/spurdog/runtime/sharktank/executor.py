@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from spurdog.core.step import Capabilities, Choice, Draw, Span, StepBatch, StepCost, StepResult, Want
 from spurdog.runtime.device import Device
 from spurdog.runtime.sampling import answer
-from spurdog.runtime.sharktank.module import PADDING_PAGES, Cache, Module, Row
+from spurdog.runtime.sharktank.module import Cache, Module, Row
 from spurdog.runtime.sharktank.traits import Traits
 
 _MAX_SPANS = 128
@@ -36,7 +36,9 @@ class ExportExecutor:
     ) -> None:
         config = module.export.config
         self._module, self._traits, self._config = module, traits, config
-        self._cache = Cache(device, total_pages + PADDING_PAGES, config.page_elements, traits.cache_type)
+        page_bytes = config.page_elements * traits.cache_type.size
+        self._pool = device.allocate(total_pages * page_bytes).array.reshape(total_pages, -1)
+        self._cache = Cache(device, 1 + total_pages, config.page_elements, traits.cache_type)
         size = config.page_tokens
         self._chunk = (chunk_pages or -(-_CHUNK_TOKENS // size)) * size if traits.resumes else max_context
 
@@ -60,9 +62,8 @@ class ExportExecutor:
         )
 
     def run(self, batch: StepBatch) -> StepResult:
-        pages = self._cache.pages
         for source, target in batch.copies:
-            pages[target + PADDING_PAGES] = pages[source + PADDING_PAGES]
+            self._pool[target] = self._pool[source]
         choices: list[list[Choice]] = [[] for _ in batch.spans]
         # A span's pieces depend on each other, so each round takes the next piece of every span.
         pieces = [list(self._pieces(span)) for span in batch.spans]
@@ -81,7 +82,7 @@ class ExportExecutor:
             # Prefill feeds at least two pages, which from the last page would be past the export's context.
             last_page = start // size == self._module.export.most_pages - 1
             stop = start + 1 if last_page else min(end, start + self._chunk)
-            pages = [page + PADDING_PAGES for page in span.pages[: -(-stop // size)]]
+            pages = span.pages[: -(-stop // size)]
             yield Row(span.tokens[start - span.start : stop - span.start], start, pages)
             start = stop
 
@@ -103,14 +104,22 @@ class ExportExecutor:
             yield group
 
     def _call(self, rows: Sequence[Row]) -> _Results:
+        """Lends the module only these rows' pages, since it copies its whole cache in every call."""
+        size, lent = self._config.page_tokens, self._cache.pages
         # Attention multiplies unused slots by zero, so a NaN that another sequence left there would spread.
-        self._cache.pages[0] = 0
-        if len(rows[0].tokens) > 1:
-            return self._module.prefill(rows, self._cache)
+        lent[0] = 0
+        slots: dict[int, int] = {}
         for row in rows:
-            if row.start % self._config.page_tokens == 0:
-                self._cache.pages[row.pages[-1]] = 0
-        return self._module.decode(rows, self._cache)
+            for index, page in enumerate(row.pages):
+                if page not in slots:
+                    slots[page] = len(slots) + 1
+                    lent[slots[page]] = self._pool[page] if index * size < row.start else 0
+        function = self._module.prefill if len(rows[0].tokens) > 1 else self._module.decode
+        results = function([replace(row, pages=[slots[n] for n in row.pages]) for row in rows], self._cache)
+        for row in rows:
+            for page in row.pages[row.start // size :]:
+                self._pool[page] = lent[slots[page]]
+        return results
 
     def _answers(self, span: Span, row: Row, results: _Results) -> Iterator[Choice]:
         first_wanted = span.start + len(span.tokens) - len(span.wants)
@@ -141,5 +150,5 @@ class ExportExecutor:
 
     def close(self) -> None:
         """Releases the weights and the cache."""
-        for name in ("_module", "_cache"):
+        for name in ("_module", "_cache", "_pool"):
             self.__dict__.pop(name, None)

@@ -16,8 +16,6 @@ from spurdog.core.export import FEWEST_PAGES, USE_MLIR, Export
 from spurdog.runtime.device import Device
 from spurdog.runtime.sharktank.parameters import Parameters, cause_of
 
-PADDING_PAGES = 1
-"""Padding rows and padding tokens write to page 0, so it is never lent."""
 _TYPES: dict[int, Any] = {
     int(rt.HalElementType.FLOAT_16): np.float16,
     int(rt.HalElementType.FLOAT_32): np.float32,
@@ -45,7 +43,7 @@ class ElementType:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One row of a call. Its pages are the cache's own numbers, and cover exactly its tokens."""
+    """One row of a call. Its pages cover every position up to its end, and no more."""
 
     tokens: Sequence[int]
     start: int
@@ -53,6 +51,8 @@ class Row:
 
 
 class Cache:
+    """The tensor that a call reads and writes. Padding rows and padding tokens write to its page 0."""
+
     def __init__(self, device: Device, pages: int, elements: int, kind: ElementType) -> None:
         self._memory = device.allocate(pages * elements * kind.size)
         self._elements, self._kind = elements, kind
@@ -148,7 +148,7 @@ class Module:
         for array, memory in zip(inputs, buffers, strict=True):
             memory.array.view(np.int64)[:] = array.ravel()
             arguments.push_ref(rt.HalBufferView(memory.buffer, array.shape, rt.HalElementType.INT_64))
-        arguments.push_ref(cache.view(len(cache.pages)))
+        arguments.push_ref(cache.view(int(inputs[-1].max()) + 1))
         self._context.invoke(function, arguments, results)
         return [_mapped(results.get_as_object(n, rt.HalBufferView)) for n in range(len(results))]
 
