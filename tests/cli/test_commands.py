@@ -46,7 +46,8 @@ def test_help_imports_nothing_heavy(command, name):
 def test_the_manual_has_every_flag(command, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/cli.md").read_text()
     helps = "".join(command(name, "--help")[1] for name in ("serve", "run", "compile"))
-    assert set(re.findall(r"--[a-z-]+", helps)) | {"--version"} == set(re.findall(r"--[a-z][a-z-]+", manual))
+    flag = re.compile(r"--[a-z][a-z_-]+")
+    assert {*flag.findall(helps), "--version"} == set(flag.findall(manual))
 
 
 def test_version_is_the_projects(command, pytestconfig):
