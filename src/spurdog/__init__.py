@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         RequestError,
         SpurdogError,
     )
-    from spurdog.core.options import Options
+    from spurdog.core.options import ChatOptions, Options
     from spurdog.core.outputs import (
         GenerationOutput,
         GenerationResult,
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "CacheFullError",
+    "ChatOptions",
     "ClosedError",
     "ConfigError",
     "EngineError",
@@ -71,7 +72,7 @@ _HOMES = {
     "api.llm": ("LLM",),
     "api.text_stream": ("TextStream",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
-    "core.options": ("Options",),
+    "core.options": ("ChatOptions", "Options"),
     "core.outputs": (
         "GenerationOutput",
         "GenerationResult",

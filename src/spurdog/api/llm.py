@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,11 +11,12 @@ from typing import Self, Unpack, overload
 from spurdog.api.loading import Settings, start
 from spurdog.api.models import Model, open_bundle, open_export
 from spurdog.api.progress import on_terminal, progress_bar
-from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids, encode_messages, encode_prompts
+from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids
+from spurdog.api.requests import Request, chat_ids, chat_request, prompt_request
 from spurdog.api.results import results_of
 from spurdog.api.text_stream import TextStream
 from spurdog.core.errors import ClosedError, RequestError
-from spurdog.core.options import Options, Params
+from spurdog.core.options import ChatOptions, Options, TemplateOptions
 from spurdog.core.outputs import GenerationResult, ModelInfo, Stats
 from spurdog.engine.engine import Engine
 from spurdog.engine.handle import GenerationHandle
@@ -39,6 +40,7 @@ class LLM:
         step_timeout: Seconds without a step after which the engine counts as stuck. The default is 120.
         device_block_count: The size of the KV pool in pages, in place of `kv_cache_tokens`.
         prefix_caching: Whether a prompt reuses the pages of earlier ones that start the same way.
+        chat_template: A Jinja file to use in place of the model's own template.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class LLM:
         step_timeout: float | None = None,
         device_block_count: int | None = None,
         prefix_caching: bool = True,
+        chat_template: str | Path | None = None,
     ) -> None:
         settings = Settings(
             device=device,
@@ -67,7 +70,7 @@ class LLM:
             step_timeout=step_timeout,
             prefix_caching=prefix_caching,
         )
-        self._start(lambda _: open_bundle(model, weights), settings)
+        self._start(lambda _: open_bundle(model, weights, chat_template), settings)
 
     @classmethod
     def from_vmfb(
@@ -88,6 +91,7 @@ class LLM:
         step_timeout: float | None = None,
         device_block_count: int | None = None,
         prefix_caching: bool = True,
+        chat_template: str | Path | None = None,
     ) -> Self:
         """Loads a sharktank export. The arguments from `device` on are `LLM`'s.
 
@@ -111,10 +115,8 @@ class LLM:
             prefix_caching=prefix_caching,
         )
         llm = cls.__new__(cls)
-        llm._start(
-            partial(open_export, vmfb, config, tokenizer, tokenizer_config, parameters, chunk_block_size),
-            settings,
-        )
+        files = (vmfb, config, tokenizer, tokenizer_config, parameters)
+        llm._start(partial(open_export, *files, chunk_block_size, chat_template), settings)
         return llm
 
     def _start(self, open_model: Callable[[Device], Model], settings: Settings) -> None:
@@ -146,6 +148,10 @@ class LLM:
             raise RequestError(f"text must be a string, not {type(text).__name__}.", param="text")
         return self._codec.encode(text, add_special_tokens)
 
+    def tokenize_chat(self, messages: Messages, **options: Unpack[TemplateOptions]) -> list[int]:
+        """The prompt that a chat call with these options would have."""
+        return chat_ids(self._codec, messages, options)
+
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._codec.decode(checked_ids(token_ids, self._codec.vocab_size, "token_ids"))
 
@@ -168,14 +174,14 @@ class LLM:
         self, prompt: Prompt | Prompts, **options: Unpack[Options]
     ) -> GenerationResult | list[GenerationResult]:
         """Continues text or token ids. A list of any length is batched, and its results come in order."""
-        prompts, many = encode_prompts(self._codec, prompt)
-        with self._submit(prompts, options, bounded=not many) as handle:
-            if many and on_terminal():
+        request = prompt_request(self._codec, prompt, options)
+        with self._submit(request, bounded=not request.many) as handle:
+            if request.many and on_terminal():
                 with progress_bar(handle.num_sequences) as show:
                     for outputs in handle:
                         show(outputs)
-            results = results_of(handle.read_all(), len(prompts))
-        return results if many else results[0]
+            results = results_of(handle.read_all(), request)
+        return results if request.many else results[0]
 
     @overload
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerationResult: ...  # type: ignore[overload-overlap]
@@ -185,53 +191,58 @@ class LLM:
         self, prompt: Prompt | Prompts, **options: Unpack[Options]
     ) -> GenerationResult | list[GenerationResult]:
         """`generate` for a coroutine. Cancelling the task ends the work."""
-        prompts, many = await asyncio.to_thread(encode_prompts, self._codec, prompt)
-        with self._submit(prompts, options, bounded=not many) as handle:
-            if many and on_terminal():
+        request = await asyncio.to_thread(prompt_request, self._codec, prompt, options)
+        with self._submit(request, bounded=not request.many) as handle:
+            if request.many and on_terminal():
                 with progress_bar(handle.num_sequences) as show:
                     async for outputs in handle:
                         show(outputs)
-            results = results_of(await handle.aread_all(), len(prompts))
-        return results if many else results[0]
+            results = results_of(await handle.aread_all(), request)
+        return results if request.many else results[0]
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> GenerationResult:
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationResult:
         """Answers a conversation. A string is one user message."""
-        with self.submit_chat(messages, **options) as handle:
-            return results_of(handle.read_all())[0]
+        request = chat_request(self._codec, messages, options)
+        with self._submit(request) as handle:
+            return results_of(handle.read_all(), request)[0]
 
-    async def achat(self, messages: Messages, **options: Unpack[Options]) -> GenerationResult:
+    async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationResult:
         """`chat` for a coroutine. Cancelling the task ends the work."""
-        prompt = await asyncio.to_thread(encode_messages, self._codec, messages)
-        with self._submit([prompt], options, param="messages") as handle:
-            return results_of(await handle.aread_all())[0]
+        request = await asyncio.to_thread(chat_request, self._codec, messages, options)
+        with self._submit(request) as handle:
+            return results_of(await handle.aread_all(), request)[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> TextStream:
         """The continuation of one prompt, as text deltas."""
-        prompts, many = encode_prompts(self._codec, prompt)
-        if many:
+        _check_one_reply(options)
+        request = prompt_request(self._codec, prompt, options)
+        if request.many:
             raise RequestError("stream takes one prompt. For a list, use submit.", param="prompt")
-        return TextStream(self._submit(prompts, _one_reply(options)))
+        return TextStream(self._submit(request))
 
-    def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> TextStream:
+    def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> TextStream:
         """The answer to a conversation, as text deltas."""
-        return TextStream(self.submit_chat(messages, **_one_reply(options)))
+        _check_one_reply(options)
+        if options.get("tools") and options.get("tool_choice") != "none":
+            raise RequestError("A stream of text can't hold tool calls. Use submit_chat.", param="tools")
+        return TextStream(self.submit_chat(messages, **options))
 
     def submit(self, prompt: Prompt | Prompts, **options: Unpack[Options]) -> GenerationHandle:
         """Encodes and checks a request in this thread, and queues it. A list is admitted all or none.
 
         Raises `RequestError`, `QueueFullError`, `ClosedError` or `EngineError` before any work is done.
         """
-        return self._submit(encode_prompts(self._codec, prompt)[0], options)
+        return self._submit(prompt_request(self._codec, prompt, options))
 
-    def submit_chat(self, messages: Messages, **options: Unpack[Options]) -> GenerationHandle:
+    def submit_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationHandle:
         """`submit` for a conversation."""
-        return self._submit([encode_messages(self._codec, messages)], options, param="messages")
+        return self._submit(chat_request(self._codec, messages, options))
 
-    def _submit(
-        self, prompts: list[list[int]], options: Options, *, param: str = "prompt", bounded: bool = True
-    ) -> GenerationHandle:
-        params = Params.of(options, self._codec.sampling_defaults)
-        return GenerationHandle(self._engine.submit(prompts, params, param=param, bounded=bounded), self)
+    def _submit(self, request: Request, *, bounded: bool = True) -> GenerationHandle:
+        stream = self._engine.submit(
+            request.prompts, request.params, request.form, param=request.param, bounded=bounded
+        )
+        return GenerationHandle(stream, self)
 
     # Watching and closing.
 
@@ -259,10 +270,9 @@ class LLM:
         return f"<LLM {self._info}>"
 
 
-def _one_reply(options: Options) -> Options:
+def _check_one_reply(options: Mapping[str, object]) -> None:
     if options.get("n") not in (None, 1):
         raise RequestError("A stream of text is one reply. For n, use submit.", param="n")
-    return options
 
 
 def _release_later(worker: Worker, engine: Engine, own_manager: SystemManager | None) -> None:

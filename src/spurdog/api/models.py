@@ -38,12 +38,13 @@ class Model:
     """The size of pool that the model asks for, in pages."""
 
 
-def open_bundle(model: str | Path, weights: str | None) -> Model:
+def open_bundle(model: str | Path, weights: str | None, chat_template: str | Path | None) -> Model:
+    template = _template_file(chat_template)  # A mistake should not cost a download.
     bundle = prepare(model, weights)
     manifest = bundle.manifest
     return Model(
         name=os.fspath(model),
-        codec=TextCodec(bundle.text),
+        codec=TextCodec(bundle.text, chat_template=template),
         kernels=str(manifest.program.target),
         weights=str(manifest.layout),
         weight_bytes=bundle.weights.stat().st_size,
@@ -61,12 +62,13 @@ def open_export(
     tokenizer_config: str | Path | None,
     parameters: str | Path | Sequence[str | Path],
     chunk_block_size: int | None,
+    chat_template: str | Path | None,
     device: Device,
 ) -> Model:
     # What is quick to check comes before a compile, which can take minutes.
     check_count("chunk_block_size", chunk_block_size)
     source, shape = _file("vmfb", vmfb), ExportConfig.read(_file("config", config))
-    codec = _export_codec(_file("tokenizer", tokenizer), tokenizer_config)
+    codec = _export_codec(_file("tokenizer", tokenizer), tokenizer_config, _template_file(chat_template))
     paths = parameters if isinstance(parameters, list | tuple) else [parameters]
     weights = Parameters([_file("parameters", path) for path in paths])
 
@@ -94,18 +96,22 @@ def open_export(
     )
 
 
-def _export_codec(tokenizer: Path, tokenizer_config: str | Path | None) -> TextCodec:
+def _export_codec(tokenizer: Path, tokenizer_config: str | Path | None, template: Path | None) -> TextCodec:
     if tokenizer_config is None:
         settings = tokenizer.with_name(f"{tokenizer.stem}_config.json")
     else:
         settings = _file("tokenizer_config", tokenizer_config)
-    codec = TextCodec(tokenizer.parent, tokenizer.name, settings)
+    codec = TextCodec(tokenizer.parent, tokenizer.name, settings, template)
     if not codec.eos_ids and not settings.exists():
         raise ModelError(
             f"There is no {settings} to name the eos_token, so no reply would end. Put it there, or give "
             "its path as tokenizer_config (--tokenizer_config_json)."
         )
     return codec
+
+
+def _template_file(value: str | Path | None) -> Path | None:
+    return None if value is None else _file("chat_template", value)
 
 
 def _file(name: str, value: object) -> Path:

@@ -1,20 +1,23 @@
 """Whole replies, from a handle's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from spurdog.api.requests import Request
 from spurdog.core.outputs import GenerationOutput, GenerationResult
 
 
-def results_of(outputs: Sequence[GenerationOutput], prompts: int = 1) -> list[GenerationResult]:
+def results_of(outputs: Sequence[GenerationOutput], request: Request) -> list[GenerationResult]:
     """One for each prompt, whose other choices or beams are its alternatives."""
-    width = len(outputs) // prompts
+    width = len(outputs) // len(request.prompts)
+    results = [_result(output, request.parse) for output in outputs]
     return [
-        _result(outputs[first], tuple(map(_result, outputs[first + 1 : first + width])))
+        replace(results[first], alternatives=tuple(results[first + 1 : first + width]))
         for first in range(0, len(outputs), width)
     ]
 
 
-def _result(output: GenerationOutput, alternatives: tuple[GenerationResult, ...] = ()) -> GenerationResult:
+def _result(output: GenerationOutput, parse: Callable[[str], object] | None) -> GenerationResult:
     assert output.finish_reason is not None
     return GenerationResult(
         text=output.text,
@@ -29,5 +32,5 @@ def _result(output: GenerationOutput, alternatives: tuple[GenerationResult, ...]
         prompt_token_ids=output.prompt_token_ids,
         prompt_logprobs=output.prompt_logprobs,
         prompt_top_logprobs=output.prompt_top_logprobs,
-        alternatives=alternatives,
+        parsed=parse(output.text) if parse and output.finish_reason == "stop" else None,
     )

@@ -38,6 +38,9 @@ def model_options(command: _Command) -> _Command:
             metavar="N",
             help="The most tokens of prompt plus reply.  [default: the model's]",
         ),
+        click.option(
+            "--chat-template", metavar="FILE", help="A Jinja chat template.  [default: the model's]"
+        ),
     ]
     for option in reversed(options):
         command = option(command)

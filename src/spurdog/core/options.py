@@ -3,7 +3,7 @@
 import difflib
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from reprlib import repr as brief
@@ -55,6 +55,39 @@ class Options(TypedDict, total=False):
     min_tokens: int | None
     stop_token_ids: Sequence[int] | None
     prompt_logprobs: int | None
+    response_format: Mapping[str, Any] | type | None
+    structured_outputs: Mapping[str, Any] | None
+
+
+class TemplateOptions(TypedDict, total=False):
+    """The options that decide a conversation's prompt."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    allow_control_tokens: bool | None
+
+
+class ChatOptions(Options, TemplateOptions, total=False):
+    """The keyword options of the chat calls."""
+
+
+def check_names(options: Iterable[str], known: Collection[str]) -> None:
+    for name in options:
+        if name in known:
+            continue
+        if name in TemplateOptions.__annotations__:
+            raise UnknownOptionError(f"{name} needs a conversation. Use a chat call.", param=name)
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
+        raise UnknownOptionError(f"There is no option {brief(name)}. {hint}", param=name)
+
+
+def flag(options: Mapping[str, object], name: str, default: bool) -> bool:
+    return default if options.get(name) is None else _flag(name, options[name])
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,11 +128,7 @@ class Params:
     @classmethod
     def of(cls, options: Mapping[str, object], defaults: Mapping[str, object] | None = None) -> "Params":
         """Checks `options`, and fills those that are absent from the model's `defaults`."""
-        for name in options:
-            if name not in _CHECKS:
-                close = difflib.get_close_matches(name, _CHECKS, n=1)
-                hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_CHECKS)}."
-                raise UnknownOptionError(f"There is no option {brief(name)}. {hint}", param=name)
+        check_names(options, _CHECKS)
         given = _checked(options)
         if given.get("num_beams", 1) == 1:
             return cls(**_checked(defaults or {}) | given)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 TopLogprobs = tuple[tuple[int, float], ...]
@@ -87,6 +87,8 @@ class GenerationResult:
     prompt_top_logprobs: list[TopLogprobs]
     alternatives: tuple["GenerationResult", ...] = ()
     """The prompt's other replies, with `n` or `num_beams`."""
+    parsed: Any = None
+    """An instance, if `response_format` was a Pydantic class and the reply finished with "stop"."""
 
     def __str__(self) -> str:
         return self.text

@@ -18,9 +18,13 @@ class TextCodec:
     """Reads a checkpoint's tokenizer.json and the config files beside it. Any thread may use it."""
 
     def __init__(
-        self, folder: Path, tokenizer: str = "tokenizer.json", tokenizer_config: Path | None = None
+        self,
+        folder: Path,
+        tokenizer: str = "tokenizer.json",
+        tokenizer_config: Path | None = None,
+        chat_template: Path | None = None,
     ) -> None:
-        settings = read_settings(folder, tokenizer_config)
+        settings = read_settings(folder, tokenizer_config, chat_template)
         named = [*settings.special_tokens.values(), *settings.extra_special_tokens]
         self._vocabulary = Vocabulary(folder / tokenizer, named)
         self._template = settings.template and ChatTemplate(*settings.template, settings.special_tokens)

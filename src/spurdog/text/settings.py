@@ -21,7 +21,9 @@ class TextSettings:
     sampling_defaults: dict[str, Any]
 
 
-def read_settings(folder: Path, tokenizer_config: Path | None = None) -> TextSettings:
+def read_settings(
+    folder: Path, tokenizer_config: Path | None = None, chat_template: Path | None = None
+) -> TextSettings:
     tokenizer_path = tokenizer_config or folder / "tokenizer_config.json"
     generation_path, config_path = folder / "generation_config.json", folder / "config.json"
     tokenizer, generation = _read_json(tokenizer_path), _read_json(generation_path)
@@ -37,7 +39,7 @@ def read_settings(folder: Path, tokenizer_config: Path | None = None) -> TextSet
         extra_special_tokens=[text for value in extra if (text := _content(value))]
         if isinstance(extra, list)
         else [],
-        template=_template(folder / "chat_template.jinja", tokenizer, tokenizer_path),
+        template=_template(chat_template or folder / "chat_template.jinja", tokenizer, tokenizer_path),
         eos_ids=frozenset(
             [*_eos_ids(generation, generation_path), *_eos_ids(_read_json(config_path), config_path)]
         ),
@@ -95,21 +97,23 @@ def _eos_ids(config: dict[str, Any], path: Path) -> Iterator[int]:
 
 
 def _sampling_defaults(config: dict[str, Any], path: Path) -> dict[str, Any]:
-    if config.get("do_sample") is False:
-        return {"temperature": 0.0}
     defaults: dict[str, Any] = {}
+    if config.get("do_sample") is False:
+        config = {"temperature": 0, "repetition_penalty": config.get("repetition_penalty")}
     for name, kind, most in [
         ("temperature", float, math.inf),
         ("top_p", float, 1),
         ("top_k", int, math.inf),
         ("min_p", float, 1),
+        ("repetition_penalty", float, math.inf),
     ]:
         value = config.get(name)
         if value is None:
             continue
         if name == "top_k" and value == -1:  # Another spelling of "no limit".
             value = 0
-        if type(value) not in (int, float) or not math.isfinite(value) or not 0 <= value <= most:
+        in_range = type(value) in (int, float) and math.isfinite(value) and 0 <= value <= most
+        if not in_range or (name == "repetition_penalty" and not value):
             raise ModelError(f"{name} in {path} is {value!r}, which is out of range. Correct or remove it.")
         defaults[name] = kind(value)
     return defaults

@@ -1,0 +1,42 @@
+"""Turns a call's arguments into what the engine takes. It may be slow, so it runs in the caller's thread."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from spurdog.api.prompts import Messages, encode_messages, encode_prompts
+from spurdog.core.options import ChatOptions, Options, Params, TemplateOptions, check_names
+from spurdog.core.text import Form
+from spurdog.text.codec import TextCodec
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompts: list[list[int]]
+    params: Params
+    form: Form
+    param: str
+    """What errors call the prompts."""
+    parse: Callable[[str], object] | None
+    many: bool = False
+
+
+def prompt_request(codec: TextCodec, prompt: object, options: Mapping[str, Any]) -> Request:
+    check_names(options, Options.__annotations__)
+    prompts, many = encode_prompts(codec, prompt)
+    return Request(prompts, _params(codec, options), Form(), "prompt", None, many)
+
+
+def chat_request(codec: TextCodec, messages: Messages, options: Mapping[str, Any]) -> Request:
+    check_names(options, ChatOptions.__annotations__)
+    return Request([encode_messages(codec, messages)], _params(codec, options), Form(), "messages", None)
+
+
+def chat_ids(codec: TextCodec, messages: Messages, options: Mapping[str, Any]) -> list[int]:
+    check_names(options, TemplateOptions.__annotations__)
+    return encode_messages(codec, messages)
+
+
+def _params(codec: TextCodec, options: Mapping[str, Any]) -> Params:
+    given = {field.name: options.get(field.name) for field in fields(Params)}
+    return Params.of(given, codec.sampling_defaults)
