@@ -10,12 +10,16 @@ from typing_extensions import TypedDict
 
 import spurdog
 from spurdog import LLM, EngineError, SpurdogError
-from spurdog.server.flights import Flights
+from spurdog.server import tokens
+from spurdog.server.anthropic import routes as anthropic
+from spurdog.server.anthropic.messages import Messages
 from spurdog.server.metrics import make_registry
 from spurdog.server.openai import routes as openai
 from spurdog.server.openai.replies import Error, error_response
 from spurdog.server.refusals import Refusal
+from spurdog.server.responses import routes as responses
 from spurdog.server.schema import Schema
+from spurdog.server.service import Service
 from spurdog.server.shortfin import routes as shortfin
 from spurdog.server.wire import json_response
 
@@ -44,11 +48,13 @@ def create_app(llm: LLM, *, generate_format: str = "3.9", num_beams: int | None 
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys([Refusal, SpurdogError, HTTPException], _refuse),
     )
-    flights = app.state.flights = Flights()
+    service = Service(llm)
+    flights = app.state.flights = service.flights
     schema = Schema(app, Error)
     registry = make_registry(llm)
-    openai.add_routes(app, schema, llm, flights)
-    shortfin.add_routes(app, schema, llm, flights, generate_format, num_beams)
+    for protocol in (openai, responses, anthropic, tokens):
+        protocol.add_routes(app, schema, service)
+    shortfin.add_routes(app, schema, service, generate_format, num_beams)
 
     @app.post("/v1/requests/{request_id:path}/cancel", **schema.of(Cancellation))
     async def cancel_request(request_id: str) -> Response:
@@ -80,4 +86,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
             f"{error.detail}: {request.method} {request.scope['path'][:200]}. /openapi.json lists the routes."
         )
         error = Refusal(error.status_code, message, headers=error.headers)
-    return error_response(Refusal.of(error))
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return (Messages.refuse if path.startswith(anthropic.PATH) else error_response)(Refusal.of(error))

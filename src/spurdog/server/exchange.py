@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
@@ -26,8 +26,8 @@ class Translation(ABC):
     """One request in one protocol's words."""
 
     id_prefix: ClassVar[str]
-    keeps_alive: ClassVar[bool] = True
-    """Whether its clients expect comments in a stream."""
+    keep_alive: ClassVar[str | None] = ": keep-alive\n\n"
+    """What a quiet stream is sent, if its clients expect anything."""
     stream: bool
 
     @abstractmethod
@@ -60,9 +60,9 @@ class Translation(ABC):
 class Exchange(Response):
     """What a generating route returns. Being the response itself, it has the connection to watch."""
 
-    def __init__(self, llm: LLM, flights: Flights, protocol: type[Translation]) -> None:
+    def __init__(self, find: Callable[[object], LLM], flights: Flights, protocol: type[Translation]) -> None:
         super().__init__()
-        self._llm = llm
+        self._find = find
         self._flights = flights
         self._protocol = protocol
 
@@ -101,7 +101,8 @@ class Exchange(Response):
         await response(scope, receive, send)
 
     def _translate(self, flight: Flight, body: bytes) -> Translation:
-        return self._protocol(self._llm, flight.response_id, parse_object(body))
+        fields = parse_object(body)
+        return self._protocol(self._find(fields.get("model")), flight.response_id, fields)
 
 
 class _EventStream:
@@ -123,14 +124,14 @@ class _EventStream:
             (b"x-request-id", flight.request_id.encode()),
         ]
         await self._deliver({"type": "http.response.start", "status": 200, "headers": headers})
-        with _beside(self._keep_alive()) if translation.keeps_alive else nullcontext():
+        with _beside(self._keep_alive(translation.keep_alive)) if translation.keep_alive else nullcontext():
             await self._forward(translation, handles)
         return translation.last_events(None)
 
     async def _forward(self, translation: Translation, handles: Sequence[GenerationHandle]) -> None:
         async with aclosing(merged_reads(handles)) as reads:
             async for outputs in reads:
-                if sum(len(output.generated_ids) for output in outputs.values()) > INLINE_TOKENS:
+                if _is_long(outputs.values()):
                     text = await asyncio.to_thread(translation.events, outputs)
                 else:
                     text = translation.events(outputs)
@@ -150,14 +151,14 @@ class _EventStream:
         finally:
             self._writing = False
 
-    async def _keep_alive(self) -> None:
+    async def _keep_alive(self, text: str) -> None:
         # One slow timer a stream costs less than a time-out on every token.
         with suppress(ClientDisconnect):
             while True:
                 writes = self._writes
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 if writes == self._writes and not self._writing:
-                    await self.write(": keep-alive\n\n")
+                    await self.write(text)
 
 
 def _admit(flight: Flight, translation: Translation) -> Sequence[GenerationHandle]:
@@ -168,9 +169,13 @@ def _admit(flight: Flight, translation: Translation) -> Sequence[GenerationHandl
 
 async def _whole(translation: Translation, handles: Sequence[GenerationHandle]) -> Response:
     outputs = [output for handle in handles for output in await handle.aread_all()]
-    if sum(len(output.generated_ids) for output in outputs) > INLINE_TOKENS:
+    if _is_long(outputs):
         return await asyncio.to_thread(translation.whole, outputs)
     return translation.whole(outputs)
+
+
+def _is_long(outputs: Iterable[GenerationOutput]) -> bool:
+    return sum(len(each.generated_ids) + len(each.prompt_logprobs) for each in outputs) > INLINE_TOKENS
 
 
 async def _drop_on_disconnect(receive: Receive, flight: Flight) -> None:

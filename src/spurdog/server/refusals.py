@@ -1,7 +1,9 @@
 """Why a request gets no reply, in terms that any protocol can put in its own shape."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from spurdog import ClosedError, EngineError, QueueFullError, RequestError
 
@@ -37,3 +39,18 @@ class Refusal(Exception):
                 return cls(500, str(error), code="engine_error")
         logging.getLogger("spurdog.server").error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the cause.", code="internal_error")
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes the Python API's refusals name a protocol's own fields. `names` maps the first to the second."""
+    try:
+        yield
+    except RequestError as error:
+        message, param = str(error), error.param
+        ours = re.split(r"\W", param or "")[0]
+        if ours in names:
+            param = names[ours]
+            # A name without an underscore is also a word, except at the start of a message.
+            message = re.sub(ours if "_" in ours else rf"^{ours}(?= )", param, message)
+        raise Refusal(400, message, code=error.code, param=param) from None

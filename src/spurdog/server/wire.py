@@ -32,6 +32,10 @@ def event(value: object) -> str:
     return f"data: {to_json(value)}\n\n"
 
 
+def typed_event(value: Mapping[str, object]) -> str:
+    return f"event: {value['type']}\n{event(value)}"
+
+
 async def read_body(request: Request) -> bytes:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:

@@ -1,13 +1,14 @@
 """POST /v1/completions."""
 
-from collections.abc import Iterable
-from typing import Any
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from spurdog import LLM, GenerationHandle, GenerationOutput
 from spurdog.server.openai.replies import TextChoice, TextLogprobs
-from spurdog.server.openai.requests import CompletionRequest, refuse_unsupported
-from spurdog.server.openai.translation import OpenAITranslation, ending, finite, token_name
-from spurdog.server.wire import check_prompt_count, validate
+from spurdog.server.openai.requests import CompletionRequest
+from spurdog.server.openai.translation import OpenAITranslation, finite, token_name
+from spurdog.server.wire import check_prompt_count
 
 
 class Completions(OpenAITranslation):
@@ -15,35 +16,76 @@ class Completions(OpenAITranslation):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
-        request = validate(CompletionRequest, fields)
-        refuse_unsupported(fields, {"add_special_tokens": (True,), "top_logprobs": (0,)})
-        self._prompt = prompt = request.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            check_prompt_count(len(prompt), "prompt")
+        self._request = request = CompletionRequest.read(fields)
+        prompt = request.prompt
+        self._many = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+        self._prompts: Sequence[Any] = prompt if self._many else [prompt]
+        check_prompt_count(len(self._prompts), "prompt")
         self._start(llm, response_id, request, request.logprobs)
+        if request.echo:
+            self._options["prompt_logprobs"] = request.logprobs
+        self._echoed: dict[int, int] = {}
+        """The characters of prompt that each choice starts with."""
 
     def submit(self) -> list[GenerationHandle]:
-        return [self._llm.submit(self._prompt, **self._options)]
+        prompts = self._prompts
+        if not self._request.add_special_tokens:
+            prompts = [
+                self._llm.tokenize(each, add_special_tokens=False) if isinstance(each, str) else each
+                for each in prompts
+            ]
+        return [self._llm.submit(prompts if self._many else prompts[0], **self._options)]
 
     def _choice(self, index: int, output: GenerationOutput) -> TextChoice:
-        logprobs = self._logprobs_of(output) if self._logprobs else None
-        return {"text": output.text, "logprobs": logprobs, **ending(index, output)}
+        echo = None
+        if self._request.echo and output.prompt_token_ids:
+            prompt = self._prompts[index // self._n]
+            echo = prompt if isinstance(prompt, str) else self._llm.detokenize(prompt)
+            self._echoed[index] = len(echo)
+        text = (echo or "") + output.text
+        logprobs = self._logprobs_of(index, output, echo) if self._logprobs else None
+        choice = cast(TextChoice, {"text": text, "logprobs": logprobs, **self._ending(index, output)})
+        if self._token_ids and output.prompt_token_ids:
+            choice["prompt_token_ids"] = output.prompt_token_ids
+        return choice
 
     def _chunk_choices(self, index: int, output: GenerationOutput) -> Iterable[TextChoice]:
-        return [self._choice(index, output)]
+        echoes = self._request.echo and output.prompt_token_ids
+        return [self._choice(index, output)] if echoes or self._has_news(output) else []
 
-    def _logprobs_of(self, output: GenerationOutput) -> TextLogprobs:
-        tokens = [token_name(self._llm.token_bytes(token)) for token in output.generated_ids]
-        values = list(map(finite, output.generated_log_probs))
-        tops = []
-        for chosen, value, alternatives in zip(tokens, values, output.top_logprobs, strict=True):
-            top: dict[str, float] = {}
-            for token, logprob in alternatives:  # Two tokens can share a name; the likelier keeps it.
-                top.setdefault(token_name(self._llm.token_bytes(token)), finite(logprob))
-            tops.append({**top, chosen: value})
+    def _logprobs_of(self, index: int, output: GenerationOutput, echo: str | None) -> TextLogprobs:
+        rows: list[Any] = []
+        offsets: list[int] = []
+        if echo is not None:
+            prompt = output.prompt_token_ids
+            rows += zip(prompt[1:], output.prompt_logprobs, output.prompt_top_logprobs, strict=False)
+            # Nothing predicts the first token, and a prompt that was cancelled half read has no scores.
+            rows[:0] = [(token, None, ()) for token in prompt[: len(prompt) - len(rows)]]
+            offsets += self._offsets_in(echo, prompt)
+        rows += zip(output.generated_ids, output.generated_log_probs, output.top_logprobs, strict=True)
+        offsets += [self._echoed.get(index, 0) + offset for offset in output.text_offsets]
         return {
-            "tokens": tokens,
-            "token_logprobs": values,
-            "top_logprobs": tops,
-            "text_offset": output.text_offsets,
+            "tokens": [self._name(token) for token, _, _ in rows],
+            "token_logprobs": [None if value is None else finite(value) for _, value, _ in rows],
+            "top_logprobs": [None if row[1] is None else self._top(*row) for row in rows],
+            "text_offset": offsets,
         }
+
+    def _top(self, chosen: int, value: float, alternatives: Iterable[tuple[int, float]]) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in alternatives:  # Two tokens can share a name; the likelier keeps it.
+            top.setdefault(self._name(token), finite(logprob))
+        return {**top, self._name(chosen): finite(value)}
+
+    def _name(self, token: int) -> str:
+        return token_name(self._llm.token_bytes(token))
+
+    def _offsets_in(self, text: str, tokens: Iterable[int]) -> Iterable[int]:
+        decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        for token in tokens:
+            yield min(offset, len(text))
+            piece = decoder.decode(self._llm.token_bytes(token))
+            if text.startswith(piece, offset):
+                offset += len(piece)
+            else:  # The tokenizer added it, as it does BOS and a first space, or respelt it.
+                offset += len(self._llm.detokenize([token]))

@@ -26,18 +26,20 @@ class Ending(TypedDict):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None
     stop_reason: NotRequired[str | int | None]
+    token_ids: NotRequired[list[int]]
 
 
 class TextLogprobs(TypedDict):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
 class TextChoice(Ending):
     text: str
     logprobs: TextLogprobs | None
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class TokenLogprob(TypedDict):
@@ -55,10 +57,26 @@ class ChatLogprobs(TypedDict):
     refusal: None
 
 
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class Call(TypedDict, total=False):
+    """In a stream it has an `index`, and only its first piece has its id, type and name."""
+
+    index: int
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     refusal: None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[Call]]
 
 
 class ChatChoice(Ending):
@@ -69,6 +87,8 @@ class ChatChoice(Ending):
 class Delta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str
+    reasoning_content: str
+    tool_calls: list[Call]
 
 
 class DeltaChoice(Ending):
@@ -83,6 +103,7 @@ class Reply(TypedDict, Generic[_Choice]):
     model: str
     choices: list[_Choice]
     usage: NotRequired[Usage | None]
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class Completion(Reply[TextChoice]):

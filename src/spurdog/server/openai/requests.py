@@ -1,76 +1,49 @@
-"""What OpenAI's clients may send. The values of generating options are checked by the Python API."""
+"""What OpenAI's clients may send to chat and completions."""
 
 from collections.abc import Mapping
-from reprlib import repr as brief
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
+from pydantic import BeforeValidator, Field, SkipValidation
 from typing_extensions import TypedDict
 
-from spurdog.server.refusals import Refusal
+from spurdog.server.bodies import MAX_MESSAGES, Sampling, Shape, Templating, thinking_at, unsupported
 
-MAX_MESSAGES = 16384
 MAX_TOP_LOGPROBS = 100
 
-# Options of OpenAI, vLLM and llama.cpp that would change the reply, with the values that ask for nothing.
-_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(["n", "best_of", "num_beams"], (1,)),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_tokens", "mirostat", "priority"], (0,)),
-    **dict.fromkeys(["repetition_penalty", "repeat_penalty", "length_penalty", "typical_p"], (1,)),
-    **dict.fromkeys(["logit_bias", "chat_template_kwargs", "structured_outputs"], ({},)),
-    **dict.fromkeys(["tools", "functions", "documents", "stop_token_ids", "bad_words"], ([],)),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
-    **dict.fromkeys(["echo", "store", "use_beam_search", "return_token_ids"], (False,)),
-    **dict.fromkeys(["continue_final_message", "include_stop_str_in_output"], (False,)),
-    "return_tokens_as_token_ids": (False,),
-    **dict.fromkeys(["add_generation_prompt", "skip_special_tokens", "cache_prompt"], (True,)),
-    **dict.fromkeys(["suffix", "grammar"], ("",)),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "n_predict": (-1,),
-    **dict.fromkeys(["audio", "web_search_options", "chat_template", "json_schema", "cache_salt"], ()),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-    **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"], ()),
-}
 
-
-def refuse_unsupported(fields: Mapping[str, Any], also: Mapping[str, tuple[object, ...]]) -> None:
-    for name, value in fields.items():
-        neutral = also.get(name, _UNSUPPORTED.get(name))
-        if neutral is not None and value not in neutral:
-            message = f"This route doesn't support {name}={brief(value)}. Leave {name} out."
-            raise Refusal(400, message, code="unsupported_parameter", param=name)
-
-
-def _describe_unsupported(schema: dict[str, Any]) -> None:
-    for name, neutral in _UNSUPPORTED.items():
-        schema["properties"][name] = {"enum": [*neutral, None], "description": "No other value is supported."}
-
-
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class StreamOptions(Shape):
     include_usage: bool | None = Field(None, description="Ends the stream with a chunk that has `usage`.")
     continuous_usage_stats: bool | None = Field(None, description="Puts the usage so far in every chunk.")
 
 
-class GenerationRequest(BaseModel):
-    model_config = ConfigDict(strict=True, json_schema_extra=_describe_unsupported)
+class GenerationRequest(Sampling):
+    hints: ClassVar[Mapping[str, str]] = {
+        "functions": "Use tools.",
+        "function_call": "Use tool_choice.",
+        "prompt_logprobs": "On /v1/completions, use echo with logprobs.",
+        **{f"guided_{kind}": "Use structured_outputs." for kind in ("json", "regex", "choice", "grammar")},
+    }
 
-    model: str | None = Field(None, description="Any name, or none: this server has one model.")
-    max_tokens: int | None = Field(None, ge=1, description="By default, up to the end of the context.")
-    max_completion_tokens: int | None = Field(None, ge=1, description="Takes the place of `max_tokens`.")
-    temperature: float | None = Field(None, ge=0, description="0 is greedy.")
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, description="0 and -1 mean no limit.")
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = None
+    max_tokens: int | None = Field(None, ge=0, description="By default, up to the end of the context.")
+    max_completion_tokens: int | None = Field(None, ge=0, description="Takes the place of `max_tokens`.")
+    n: int = Field(1, ge=1, description="Choices for each prompt.")
+    best_of: int | None = Field(None, description="Only 1 or the value of `n` is supported.")
     stop: SkipValidation[str | list[str] | None] = None
-    ignore_eos: bool | None = None
-    stream: bool | None = None
+    response_format: dict[str, Any] | None = Field(None, examples=[{"type": "json_object"}])
+    return_token_ids: bool = Field(False, description="Adds `prompt_token_ids` and `token_ids`.")
     stream_options: StreamOptions | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", self.best_of, "Ask for n choices with logprobs, and pick one.")
+        longest = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return {
+            **self.sampling(),
+            "max_tokens": longest,
+            "n": self.n,
+            "stop": self.stop,
+            "response_format": self.response_format,
+        }
 
 
 class CompletionRequest(GenerationRequest):
@@ -81,6 +54,8 @@ class CompletionRequest(GenerationRequest):
     logprobs: Annotated[int | None, BeforeValidator(lambda value: None if value is False else value)] = Field(
         None, ge=0, le=MAX_TOP_LOGPROBS, description="Asks for logprobs, with this many alternatives."
     )
+    echo: bool = Field(False, description="Starts each choice, and its logprobs, with the prompt.")
+    add_special_tokens: bool = Field(True, description="Whether a text prompt gets the tokenizer's BOS.")
 
 
 class TextPart(TypedDict):
@@ -92,11 +67,45 @@ class Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: NotRequired[str | list[TextPart] | None]
     name: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
     tool_calls: NotRequired[list[dict[str, Any]] | None]
     tool_call_id: NotRequired[str | None]
 
 
-class ChatRequest(GenerationRequest):
+class Function(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[dict[str, Any]]
+    strict: NotRequired[bool]
+
+
+class Tool(TypedDict):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatPrompt(Templating):
+    """All that makes a conversation's prompt, but for its messages."""
+
+    tools: list[SkipValidation[Tool]] | None = None
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | dict[str, Any] | None] = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    reasoning_effort: str | None = Field(None, description="Given to the template. `none` stops thinking.")
+
+    def prompting(self) -> dict[str, Any]:
+        return {
+            **self.templating(**thinking_at(self.reasoning_effort)),
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "continue_final_message": self.continue_final_message,
+            "add_generation_prompt": self.add_generation_prompt,
+        }
+
+
+class ChatRequest(GenerationRequest, ChatPrompt):
     messages: list[SkipValidation[Message]] = Field(
         max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "What is the capital of France?"}]]
     )

@@ -5,43 +5,46 @@ import time
 from fastapi import FastAPI, Response
 
 from spurdog import LLM
-from spurdog.server.exchange import Exchange
-from spurdog.server.flights import Flights
 from spurdog.server.openai import replies
 from spurdog.server.openai.chat import Chat
 from spurdog.server.openai.completions import Completions
 from spurdog.server.openai.requests import ChatRequest, CompletionRequest
 from spurdog.server.schema import Schema
+from spurdog.server.service import Service
 from spurdog.server.wire import json_response
 
 
-def add_routes(app: FastAPI, schema: Schema, llm: LLM, flights: Flights) -> None:
-    model: replies.Model = {
-        "id": llm.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "spurdog",
-        "max_model_len": llm.max_context,
-    }
+def add_routes(app: FastAPI, schema: Schema, service: Service) -> None:
+    created = int(time.time())
+
+    def describe(llm: LLM) -> replies.Model:
+        return {
+            "id": llm.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "spurdog",
+            "max_model_len": llm.max_context,
+        }
+
     chat = schema.of(replies.ChatCompletion, request=ChatRequest, event=replies.ChatCompletionChunk)
     completion = schema.of(replies.Completion, request=CompletionRequest, event=replies.Completion)
 
     @app.post("/v1/chat/completions", **chat)
     async def create_chat_completion() -> Response:
         """Answers a conversation."""
-        return Exchange(llm, flights, Chat)
+        return service.exchange(Chat)
 
     @app.post("/v1/completions", **completion)
     async def create_completion() -> Response:
         """Continues text or token ids, or each of a list of either."""
-        return Exchange(llm, flights, Completions)
+        return service.exchange(Completions)
 
     @app.get("/v1/models", **schema.of(replies.ModelList))
     async def list_models() -> Response:
         """Lists the one model."""
-        return json_response(replies.ModelList(object="list", data=[model]))
+        return json_response(replies.ModelList(object="list", data=[describe(llm) for llm in service.llms]))
 
     @app.get("/v1/models/{name:path}", **schema.of(replies.Model))
     async def retrieve_model(name: str) -> Response:
         """Describes the one model, under any name."""
-        return json_response(model)
+        return json_response(describe(service.find(name)))

@@ -2,12 +2,12 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 from starlette.responses import Response
 
-from spurdog import LLM, GenerationOutput, Options, Usage
+from spurdog import LLM, GenerationOutput, Usage
 from spurdog.server.exchange import Translation
 from spurdog.server.openai import replies
 from spurdog.server.openai.requests import GenerationRequest
@@ -23,20 +23,12 @@ class OpenAITranslation(Translation):
 
     def _start(self, llm: LLM, response_id: str, request: GenerationRequest, top: int | None) -> None:
         """`top` is how many alternatives each logprob comes with, or None for no logprobs."""
-        self.stream = bool(request.stream)
+        self.stream = request.stream
         self._llm = llm
+        self._n = request.n
         self._logprobs = top is not None
-        self._options: Options = {
-            "max_tokens": request.max_completion_tokens or request.max_tokens,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "top_k": request.top_k,
-            "min_p": request.min_p,
-            "seed": request.seed,
-            "stop": request.stop,
-            "ignore_eos": request.ignore_eos,
-            "top_logprobs": top,
-        }
+        self._token_ids = request.return_token_ids
+        self._options = {**request.options(), "top_logprobs": top}
         asked = request.stream_options
         self._final_usage = bool(asked and asked.include_usage)
         self._running_usage = bool(asked and asked.continuous_usage_stats)
@@ -56,42 +48,70 @@ class OpenAITranslation(Translation):
     @abstractmethod
     def _chunk_choices(self, index: int, output: GenerationOutput) -> Iterable[replies.Ending]: ...
 
+    def _beside_choices(self, output: GenerationOutput) -> dict[str, object]:
+        """More fields for the whole reply, or for a choice's first chunk."""
+        return {}
+
     def whole(self, outputs: Sequence[GenerationOutput]) -> Response:
         choices = [self._choice(index, output) for index, output in enumerate(outputs)]
-        usage = _total([output.usage for output in outputs])
-        return json_response({**self._envelope, "choices": choices, "usage": usage})
+        self._usages = {index: output.usage for index, output in enumerate(outputs)}
+        reply = {**self._envelope, "choices": choices, "usage": self._usage()}
+        return json_response(reply | self._beside_choices(outputs[0]))
 
     def events(self, outputs: Mapping[int, GenerationOutput]) -> str:
-        choices: list[replies.Ending] = []
         for index, output in outputs.items():
             self._usages[index] = output.usage
-            if output.text or output.finish_reason or self._logprobs:
-                choices += self._chunk_choices(index, output)
         if self._running_usage:
             end = self._end_with_usage()
         else:
-            end = '],"usage":null}\n\n' if self._final_usage else "]}\n\n"
-        return "".join([self._chunk_start + to_json(choice) + end for choice in choices])
+            end = ',"usage":null}\n\n' if self._final_usage else "}\n\n"
+        chunks = []
+        for index, output in outputs.items():
+            beside = self._beside_choices(output)
+            extra = f",{to_json(beside)[1:-1]}" if beside else ""
+            for choice in self._chunk_choices(index, output):
+                chunks.append(f"{self._chunk_start}{to_json(choice)}]{extra}{end}")
+                extra = ""
+        return "".join(chunks)
 
     def last_events(self, failure: Refusal | None) -> str:
         if failure:
             text = event(replies.error_body(failure))
         else:
-            text = self._chunk_start + self._end_with_usage() if self._final_usage else ""
+            text = f"{self._chunk_start}]{self._end_with_usage()}" if self._final_usage else ""
         return text + "data: [DONE]\n\n"
 
     @staticmethod
     def refuse(refusal: Refusal) -> Response:
         return replies.error_response(refusal)
 
+    def _has_news(self, output: GenerationOutput) -> bool:
+        said = output.text or output.reasoning_content or output.tool_calls
+        return bool(said or output.finish_reason or self._logprobs or self._token_ids)
+
+    def _ending(self, index: int, output: GenerationOutput) -> replies.Ending:
+        ending: replies.Ending = {"index": index, "finish_reason": output.finish_reason}
+        if output.finish_reason:
+            ending["stop_reason"] = output.stop_reason
+        if self._token_ids:
+            ending["token_ids"] = output.generated_ids
+        return ending
+
     def _end_with_usage(self) -> str:
-        return f'],"usage":{to_json(_total(self._usages.values()))}}}\n\n'
+        return f',"usage":{to_json(self._usage())}}}\n\n'
 
-
-def ending(index: int, output: GenerationOutput) -> replies.Ending:
-    if output.finish_reason is None:
-        return {"index": index, "finish_reason": None}
-    return {"index": index, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+    def _usage(self) -> replies.Usage:
+        # A prompt counts once, by its first choice: the others find its pages in the cache.
+        last_first = sorted(self._usages.items(), reverse=True)
+        firsts = {index // self._n: usage for index, usage in last_first}.values()
+        prompt = sum(usage.prompt_tokens for usage in firsts)
+        completion = sum(usage.completion_tokens for usage in self._usages.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
+        }
 
 
 def finite(logprob: float) -> float:
@@ -105,12 +125,3 @@ def token_name(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def _total(usages: Collection[Usage]) -> replies.Usage:
-    return {
-        "prompt_tokens": sum(usage.prompt_tokens for usage in usages),
-        "completion_tokens": sum(usage.completion_tokens for usage in usages),
-        "total_tokens": sum(usage.total_tokens for usage in usages),
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
-    }

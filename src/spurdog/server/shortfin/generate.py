@@ -19,7 +19,7 @@ class Generate(Translation):
     """Each prompt has its own handle, since it can have its own options and be cancelled alone."""
 
     id_prefix = "gen-"
-    keeps_alive = False
+    keep_alive = None
     text_format: ClassVar[str]
     default_beams: ClassVar[int]
 

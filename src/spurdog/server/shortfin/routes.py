@@ -2,23 +2,23 @@
 
 from fastapi import FastAPI, Response
 
-from spurdog import LLM, ConfigError, RequestError
-from spurdog.server.exchange import Exchange
-from spurdog.server.flights import Flights
+from spurdog import ConfigError, RequestError
 from spurdog.server.schema import Schema
+from spurdog.server.service import Service
 from spurdog.server.shortfin.generate import Generate
 from spurdog.server.shortfin.replies import GenerateError, GenerateResponse
 from spurdog.server.shortfin.requests import GenerateRequest
 
 
 def add_routes(
-    app: FastAPI, schema: Schema, llm: LLM, flights: Flights, generate_format: str, num_beams: int | None
+    app: FastAPI, schema: Schema, service: Service, generate_format: str, num_beams: int | None
 ) -> None:
     if generate_format not in ("3.9", "3.2"):
         raise ConfigError(f'generate_format must be "3.9" or "3.2", not {generate_format!r}.')
     if num_beams is not None:
         try:  # A width that this model can't search would otherwise fail every request.
-            llm.submit([0], num_beams=num_beams, max_tokens=1).drop()
+            for llm in service.llms:
+                llm.submit([0], num_beams=num_beams, max_tokens=1).drop()
         except RequestError as error:
             raise ConfigError(str(error)) from None
 
@@ -32,4 +32,4 @@ def add_routes(
     @app.post("/generate", **shapes)
     async def generate() -> Response:
         """Continues text or token ids, or each of a list of either, in Shortfin's protocol."""
-        return Exchange(llm, flights, Configured)
+        return service.exchange(Configured)

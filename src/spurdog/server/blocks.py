@@ -1,0 +1,71 @@
+"""A reply as a row of blocks, only the last of them open: how Responses and Anthropic's protocol see it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from spurdog import GenerationOutput, ToolCall
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call: ToolCall | None
+    parts: list[str] = field(default_factory=list)
+    cut: bool = False
+    """Whether the reply ran out in the middle of it."""
+
+    @property
+    def text(self) -> str:
+        """So far. For a call, its arguments."""
+        return "".join(self.parts)
+
+
+Change = tuple[Literal["open", "grow", "close"], Block]
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+
+    @classmethod
+    def of(cls, whole: GenerationOutput) -> list[Block]:
+        return [block for change, block in cls().push(whole) if change == "open"]
+
+    def push(self, output: GenerationOutput) -> Iterator[Change]:
+        """Yields each change as it is made. A block that grows has the news in its last part."""
+        calls = output.tool_calls
+        # The rest of an open call comes before whatever else the stretch has.
+        if calls and self._is_open("call", calls[0]):
+            yield from self._add("call", calls[0].arguments, calls[0])
+            calls = calls[1:]
+        if output.reasoning_content:
+            yield from self._add("reasoning", output.reasoning_content)
+        if output.text:
+            yield from self._add("text", output.text)
+        for call in calls:
+            yield from self._add("call", call.arguments, call)
+        if output.finish_reason:
+            if not self.all:  # Clients read the first block without looking.
+                yield from self._add("text", "")
+            self.all[-1].cut = output.finish_reason == "length"
+            yield "close", self.all[-1]
+
+    def _is_open(self, kind: Kind, call: ToolCall | None) -> bool:
+        if not self.all:
+            return False
+        last = self.all[-1]
+        return last.kind == kind and (last.call and last.call.index) == (call and call.index)
+
+    def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
+        if not self._is_open(kind, call):
+            if self.all:
+                yield "close", self.all[-1]
+            self.all.append(Block(len(self.all), kind, call))
+            yield "open", self.all[-1]
+        if text:
+            self.all[-1].parts.append(text)
+            yield "grow", self.all[-1]

@@ -1,0 +1,44 @@
+"""Builds chat messages and tools from a protocol that lists a conversation in smaller pieces."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Conversation:
+    """Neighbouring pieces of one role become one message, since many templates make roles alternate."""
+
+    def __init__(self) -> None:
+        self._messages: list[dict[str, Any]] = []
+
+    def say(self, role: str, texts: Iterable[str]) -> None:
+        self._turn(role)["content"] += _parts(texts)
+
+    def think(self, texts: Iterable[str]) -> None:
+        self._turn("assistant").setdefault("reasoning_content", []).extend(texts)
+
+    def call(self, call_id: str, name: str, arguments: object) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def answer(self, call_id: str, texts: Iterable[str]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
+
+    def messages(self) -> list[dict[str, Any]]:
+        return [
+            {**message, "reasoning_content": "\n".join(message.get("reasoning_content", ())) or None}
+            for message in self._messages
+        ]
+
+    def _turn(self, role: str) -> dict[str, Any]:
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+        return self._messages[-1]
+
+
+def function_tool(name: str, **fields: object) -> dict[str, Any]:
+    given = {key: value for key, value in fields.items() if value is not None}
+    return {"type": "function", "function": {"name": name, **given}}
+
+
+def _parts(texts: Iterable[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
