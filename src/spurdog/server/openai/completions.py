@@ -2,9 +2,10 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
-from spurdog import LLM, GenerationHandle, GenerationOutput
+from spurdog import LLM, GenerationHandle, GenerationOutput, RequestError
 from spurdog.server.openai.replies import TextChoice, TextLogprobs
 from spurdog.server.openai.requests import CompletionRequest
 from spurdog.server.openai.translation import OpenAITranslation, finite, token_name
@@ -24,6 +25,9 @@ class Completions(OpenAITranslation):
         self._start(llm, response_id, request, request.logprobs)
         if request.echo:
             self._options["prompt_logprobs"] = request.logprobs
+            if _only_scores(request, self._options["max_tokens"]):
+                # lm-eval drops the last entry unread. If EOS were left out, that would be the prompt's.
+                self._options["ignore_eos"] = True
         self._echoed: dict[int, int] = {}
         """The characters of prompt that each choice starts with."""
 
@@ -74,7 +78,8 @@ class Completions(OpenAITranslation):
     def _top(self, chosen: int, value: float, alternatives: Iterable[tuple[int, float]]) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in alternatives:  # Two tokens can share a name; the likelier keeps it.
-            top.setdefault(self._name(token), finite(logprob))
+            with suppress(RequestError):  # Padding past the tokenizer has no name.
+                top.setdefault(self._name(token), finite(logprob))
         return {**top, self._name(chosen): finite(value)}
 
     def _name(self, token: int) -> str:
@@ -89,3 +94,9 @@ class Completions(OpenAITranslation):
                 offset += len(piece)
             else:  # The tokenizer added it, as it does BOS and a first space, or respelt it.
                 offset += len(self._llm.detokenize([token]))
+
+
+def _only_scores(request: CompletionRequest, max_tokens: int | None) -> bool:
+    minds_eos = request.ignore_eos is not None or request.min_tokens
+    guided = request.structured_outputs or request.response_format
+    return request.logprobs is not None and max_tokens == 1 and not minds_eos and not guided
