@@ -7,22 +7,39 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
+import anthropic
 import httpx
 import openai
 
 from spurdog.core.step import StepResult
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-ROUTES = (CHAT, COMPLETIONS)
-"""Each OpenAI route. One added here and to `body_for` gets the tests of cancelling and failing."""
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+"""Each generating route but Shortfin's. One added here gets the tests of cancelling and failing."""
+CHAT_ROUTES = (CHAT, RESPONSES, MESSAGES)
 PATIENCE = 60.0
 """Only turns a hang into a failure."""
+EOS = 258
 
 
-def body_for(route, text="Hello", **options):
-    prompt = {"messages": [{"role": "user", "content": text}]} if route == CHAT else {"prompt": text}
-    return {**prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True, **options}
+def name_on(route, option):
+    """What a route calls one of chat's fields."""
+    names = {
+        RESPONSES: {"max_tokens": "max_output_tokens", "messages": "input"},
+        MESSAGES: {"stop": "stop_sequences"},
+    }
+    return names.get(route, {}).get(option, option)
+
+
+def body_for(route, text="Hello", /, **options):
+    prompt = {"prompt": text} if route == COMPLETIONS else {"messages": [{"role": "user", "content": text}]}
+    if route == MESSAGES and isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    body = {**prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True, **options}
+    return {name_on(route, name): value for name, value in body.items()}
 
 
 def wait_until(condition):
@@ -34,16 +51,26 @@ def wait_until(condition):
 
 def events_of(text):
     """The JSON events of a whole stream, which must end properly."""
-    *events, done = [block for block in text.split("\n\n") if block and not block.startswith(":")]
-    assert done == "data: [DONE]" and text.endswith("\n\n")
-    return [json.loads(event.removeprefix("data: ")) for event in events]
+    assert text.endswith("\n\n")
+    blocks = [block for block in text.split("\n\n") if block and not block.startswith((":", "event: ping"))]
+    if blocks[-1] == "data: [DONE]":
+        return [json.loads(block.removeprefix("data: ")) for block in blocks[:-1]]
+    events = [json.loads(block.split("\ndata: ")[1]) for block in blocks]
+    assert [block.split("\n")[0] for block in blocks] == [f"event: {event['type']}" for event in events]
+    ends = {"message_stop", "error", "response.completed", "response.incomplete", "response.failed"}
+    assert events[-1]["type"] in ends
+    return events
 
 
 def outcome(response):
-    """(text, finish reason, stop reason) of a reply with one choice, from either route, streamed or not."""
+    """Chat's (text, finish reason, stop reason) for a reply with one choice, from any route."""
     assert response.status_code == 200, response.text
     streamed = response.headers["content-type"].startswith("text/event-stream")
     replies = events_of(response.text) if streamed else [response.json()]
+    if response.url.path.endswith(RESPONSES):
+        return _response_outcome(replies, streamed)
+    if response.url.path.endswith(MESSAGES):
+        return _message_outcome(replies, streamed)
     choices = [choice for reply in replies for choice in reply["choices"]]
     assert [choice for choice in choices if choice["finish_reason"]] == choices[-1:]
     text = "".join(
@@ -53,8 +80,27 @@ def outcome(response):
     return text, choices[-1]["finish_reason"], choices[-1]["stop_reason"]
 
 
+def _response_outcome(replies, streamed):
+    reply = replies[-1]["response"] if streamed else replies[0]
+    [item] = reply["output"]
+    text = item["content"][0]["text"]
+    if streamed:
+        assert [event["sequence_number"] for event in replies] == list(range(len(replies)))
+        assert "".join(event.get("delta", "") for event in replies) == text
+    return text, {"completed": "stop", "incomplete": "length"}[reply["status"]], reply["stop_reason"]
+
+
+def _message_outcome(replies, streamed):
+    end = replies[-2]["delta"] if streamed else replies[0]
+    parts = [event["delta"] for event in replies[:-2] if "delta" in event] if streamed else end["content"]
+    reason = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length"}[end["stop_reason"]]
+    detail = "cancelled" if end.get("cancelled") else end["stop_sequence"]
+    return "".join(part["text"] for part in parts), reason, detail
+
+
 def error_of(response, status):
     assert response.status_code == status, response.text
+    assert response.json().get("type") == ("error" if MESSAGES in response.url.path else None)
     error = response.json()["error"]
     assert set(error) == {"message", "type", "param", "code"} and error["message"]
     return error
@@ -109,13 +155,23 @@ class Served:
 
     def __init__(self, llm, gate, server, port, prefix):
         self.llm, self.gate, self.server, self.port, self.prefix = llm, gate, server, port, prefix
-        url = f"http://127.0.0.1:{port}{prefix}"
+        self.url = url = f"http://127.0.0.1:{port}{prefix}"
         self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
         self.openai = openai.OpenAI(
             base_url=f"{url}/v1",
             api_key="unused",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False, verify=False),
+            _strict_response_validation=True,
+        )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key="unused",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False, verify=False),
             _strict_response_validation=True,
         )
 
@@ -158,6 +214,8 @@ def serving(llm, gate, server, prefix=""):
             gate.open()
             served.http.close()
             served.openai.close()
+            if "anthropic" in vars(served):
+                served.anthropic.close()
             server.should_exit = True
             served.thread.join(PATIENCE)
     assert not served.thread.is_alive()

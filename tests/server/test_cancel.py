@@ -4,11 +4,25 @@ import json
 import socket
 
 import pytest
-from server.harness import CHAT, COMPLETIONS, ROUTES, body_for, error_of, events_of, outcome, wait_until
+from server.harness import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    ROUTES,
+    body_for,
+    error_of,
+    events_of,
+    outcome,
+    wait_until,
+)
 
-every_route = pytest.mark.parametrize("route", ROUTES)
 both_ways = pytest.mark.parametrize("stream", [False, True])
 every_mount = pytest.mark.parametrize("served", [None, "mounted", "middleware"], indirect=True)
+routes_and_mounts = pytest.mark.parametrize(
+    ("served", "route"),
+    [*[(None, route) for route in ROUTES], ("mounted", CHAT), ("middleware", CHAT), ("middleware", MESSAGES)],
+    indirect=["served"],
+)
 
 
 def hold_the_engine(served):
@@ -19,8 +33,7 @@ def hold_the_engine(served):
     return handle
 
 
-@every_mount
-@every_route
+@routes_and_mounts
 @both_ways
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_closed_socket_stops_the_work_within_a_step(request, served, route, stream, phase):
@@ -73,8 +86,7 @@ def test_a_socket_closed_in_mid_body_frees_its_id(served):
     wait_until(lambda: not served.in_flight("half"))
 
 
-@every_mount
-@every_route
+@routes_and_mounts
 @both_ways
 @pytest.mark.parametrize("said", ["", "abc"])
 def test_a_cancelled_reply_ends_with_what_it_has(served, later, route, stream, said):
@@ -106,12 +118,19 @@ def test_the_stock_client_can_cancel_by_the_response_id(served):
     assert usage.usage.completion_tokens == 2
 
 
-def test_a_queued_stream_sends_its_headers_and_keeps_alive(served):
-    with hold_the_engine(served), served.http.stream("POST", CHAT, json=body_for(CHAT, stream=True)) as reply:
+@pytest.mark.parametrize(
+    ("route", "beat"), [(CHAT, ": keep-alive\n\n"), (MESSAGES, 'event: ping\ndata: {"type":"ping"}\n\n')]
+)
+def test_a_queued_stream_sends_its_headers_and_keeps_alive(served, route, beat):
+    with (
+        hold_the_engine(served),
+        served.http.stream("POST", route, json=body_for(route, stream=True)) as reply,
+    ):
         parts = reply.iter_text()
-        assert next(parts) == ": keep-alive\n\n"
+        assert next(parts) == beat
         served.gate.open()
-        assert events_of("".join(parts))[0]["id"] == reply.headers["X-Request-Id"]
+        first = events_of("".join(parts))[0]
+        assert first.get("message", first)["id"] == reply.headers["X-Request-Id"]
 
 
 def test_a_client_that_never_reads_fills_no_buffer_and_holds_up_nobody(start):

@@ -299,3 +299,8 @@ def test_readers_hear_of_a_failure_or_of_the_end_of_a_drain(start, later, ending
         served.server.handle_exit(signal.SIGTERM, None)
     assert (whole.result().status_code, whole.result().json()["code"]) == (status, code)
     assert read_stream(stream.result().text)[1]["code"] == code
+
+
+def test_a_bom_is_accepted_and_a_lone_surrogate_is_not(served):
+    assert served.http.post(ROUTE, content='\ufeff{"text": "a"}'.encode()).status_code == 200
+    assert "lone surrogate" in refusal(served.http.post(ROUTE, content=b'{"text": "\\ud83e"}'))

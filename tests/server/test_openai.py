@@ -6,20 +6,18 @@ import math
 import openai
 import pytest
 from checkpoints import write_checkpoint
-from server.harness import CHAT, COMPLETIONS, ROUTES, body_for, events_of, outcome
+from server.harness import CHAT, COMPLETIONS, EOS, ROUTES, body_for, events_of, outcome
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 24, "extra_body": {"ignore_eos": True}}
 HELLO = [{"role": "user", "content": "Hello"}]
-EOS = 258
 # The client says this of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 every_route = pytest.mark.parametrize("route", ROUTES)
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
-def test_a_real_model_answers_sensibly_and_reuses_the_conversation(start, real_model):
-    served = start(real_model)
-    client = served.openai
+def test_a_real_model_answers_sensibly_and_reuses_the_conversation(real, real_model):
+    served, client = real, real.openai
     assert [model.id for model in client.models.list()] == [real_model]
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     ask = {"model": real_model, "messages": messages, "temperature": 0, "max_tokens": 200}
@@ -162,7 +160,7 @@ def test_the_client_raises_its_own_error_for_a_refusal(served):
 )
 def test_a_reply_ends_where_it_should_with_its_text_whole(served, route, stream, said, options, expected):
     served.gate.say(said)
-    body = body_for(route, stream=stream, max_tokens=30, ignore_eos=False) | options
+    body = body_for(route, **{"stream": stream, "max_tokens": 30, "ignore_eos": False} | options)
     assert outcome(served.post(route, body)) == expected
 
 
@@ -193,12 +191,12 @@ def test_a_seed_repeats_and_no_seed_does_not(served, route):
     assert sample(None) != sample(None)
 
 
-@pytest.mark.parametrize(
-    "narrow", [{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1}]
-)
-def test_the_narrowest_sampling_leaves_the_likeliest_token(served, narrow):
-    body = body_for(CHAT, max_tokens=30)
-    assert outcome(served.post(CHAT, body | {"temperature": 1} | narrow)) == outcome(served.post(CHAT, body))
+@every_route
+def test_the_narrowest_sampling_leaves_the_likeliest_token(served, route):
+    body = body_for(route, max_tokens=30)
+    greedy = outcome(served.post(route, body))
+    for narrow in [{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1}]:
+        assert outcome(served.post(route, body | {"temperature": 1} | narrow)) == greedy
 
 
 def test_the_hottest_sampling_draws_no_padding(served):
@@ -213,14 +211,15 @@ def test_generation_config_gives_the_sampling_defaults_and_more_eos_ids(start, t
     (model / "generation_config.json").write_text(json.dumps(config))
     served = start(model)
 
-    def ask(**options):
-        return outcome(served.post(CHAT, body_for(CHAT, max_tokens=30) | options))
+    def ask(route, **options):
+        return outcome(served.post(route, body_for(route, **{"max_tokens": 30} | options)))
 
-    assert ask(temperature=None) == ask(temperature=0) != ask(temperature=None, top_k=0, seed=0)
-    served.gate.say(b"hi!x")
-    assert ask(ignore_eos=False) == ("hi", "stop", None)
-    served.gate.say(b"hi!x")
-    assert ask(max_tokens=4) == ("hi!x", "length", None)
+    for route in ROUTES:
+        assert ask(route, temperature=None) == ask(route) != ask(route, temperature=None, top_k=0, seed=0)
+        served.gate.say(b"hi!x")
+        assert ask(route, ignore_eos=False) == ("hi", "stop", None)
+        served.gate.say(b"hi!x")
+        assert ask(route, max_tokens=4) == ("hi!x", "length", None)
 
 
 @pytest.mark.parametrize("served", [None, "mounted"], indirect=True)

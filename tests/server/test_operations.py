@@ -2,10 +2,21 @@
 
 import signal
 
+import anthropic
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from server.harness import CHAT, COMPLETIONS, ROUTES, body_for, error_of, events_of, outcome, wait_until
+from server.harness import (
+    CHAT,
+    COMPLETIONS,
+    ROUTES,
+    body_for,
+    error_of,
+    events_of,
+    name_on,
+    outcome,
+    wait_until,
+)
 
 
 def metrics_of(served):
@@ -64,8 +75,10 @@ def test_requests_that_overflow_the_pool_together_all_get_their_solo_output(star
     roomy = start()
     assert together == [roomy.post(COMPLETIONS, body).json()["choices"] for body in bodies]
 
-    for never_fits in ({"prompt": "x" * 300}, {"prompt": "x", "max_tokens": 300, "stream": True}):
-        assert "256" in error_of(served.post(COMPLETIONS, never_fits), 400)["message"]
+    for route in ROUTES:
+        assert "256" in error_of(served.post(route, body_for(route, "x" * 300)), 400)["message"]
+        error = error_of(served.post(route, body_for(route, max_tokens=300, stream=True)), 400)
+        assert "256" in error["message"] and f"Set {name_on(route, 'max_tokens')} to" in error["message"]
 
 
 @pytest.mark.parametrize("fault", ["dead", "stuck", "closed"])
@@ -87,43 +100,57 @@ def test_every_reader_and_health_hear_of_a_failed_engine(start, later, fault):
         assert error_of(reply.result(), status)["code"] == code
     for reply in streams:
         assert reply.result().status_code == 200
-        assert events_of(reply.result().text)[-1]["error"]["code"] == code
+        assert [event["error"]["code"] for event in events_of(reply.result().text) if "error" in event] == [
+            code
+        ]
     assert error_of(served.http.get("/health"), 503)["code"] == code
-    assert error_of(served.post(CHAT, body_for(CHAT, stream=True)), status)["code"] == code
+    for route in ROUTES:
+        assert error_of(served.post(route, body_for(route, stream=True)), status)["code"] == code
     assert metrics_of(served)["spurdog_requests_running"] == 0
 
 
-def test_the_stock_client_raises_for_a_failure_in_mid_stream(start):
+def test_the_stock_clients_raise_for_a_failure_in_mid_stream(start):
     served = start()
     served.gate.shut()
-    served.gate.say(b"a")
+    ask = {"model": "any", "stream": True, "extra_body": {"logit_bias": {"97": 100}}}
     messages = [{"role": "user", "content": "Hi"}]
-    chunks = served.openai.chat.completions.create(model="any", messages=messages, stream=True)
-    served.gate.step()
+    chunks = served.openai.chat.completions.create(messages=messages, **ask)
+    served.gate.step(0)
+    response = served.openai.responses.create(input=messages, **ask)
+    message = served.anthropic.messages.create(messages=messages, max_tokens=9, **ask)
+    served.gate.step(2)
     served.gate.error = RuntimeError("device lost")
     served.gate.open()
-    assert [next(chunks).choices[0].delta.content for _ in range(2)] == ["", "a"]
-    with pytest.raises(openai.APIError, match="device lost"):
-        next(chunks)
+    for events, error in [
+        (chunks, openai.APIError),
+        (response, openai.APIError),
+        (message, anthropic.APIError),
+    ]:
+        seen = []
+        with pytest.raises(error, match="device lost"):
+            seen.extend(event.to_json(indent=None) for event in events)
+        assert ':"a' in seen[-1]
 
 
 @pytest.mark.parametrize("ending", ["finishes", "deadline", "second signal"])
 def test_a_signal_admits_no_more_and_drains(start, later, ending):
     served = start(drain_seconds=0.2 if ending == "deadline" else 600)
     served.gate.shut()
-    replies = [later(served.post, CHAT, body_for(CHAT, stream=stream)) for stream in (False, True)]
-    served.wait_for_prompts(2)
+    bodies = [(route, body_for(route, stream=stream)) for route in ROUTES for stream in (False, True)]
+    replies = [later(served.post, *each) for each in bodies]
+    served.wait_for_prompts(len(bodies))
     served.server.handle_exit(signal.SIGTERM, None)
     if ending != "deadline":
         wait_until(lambda: served.notes)
         assert error_of(served.http.get("/health"), 503)["code"] == "shutting_down"
-        assert error_of(served.post(CHAT, body_for(CHAT)), 503)["code"] == "shutting_down"
+        for route in (*ROUTES, "/tokenize"):
+            assert error_of(served.post(route, body_for(route)), 503)["code"] == "shutting_down"
     if ending == "finishes":
         served.gate.open()
     elif ending == "second signal":
         served.server.handle_exit(signal.SIGINT, None)
     stop_reason = None if ending == "finishes" else "cancelled"
-    assert [outcome(reply.result())[1:] for reply in replies] == [("length", stop_reason)] * 2
+    assert [outcome(reply.result())[1:] for reply in replies] == [("length", stop_reason)] * len(bodies)
     wait_until(lambda: not served.thread.is_alive())
 
 

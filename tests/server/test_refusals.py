@@ -4,42 +4,99 @@ import json
 from codecs import BOM_UTF8
 
 import pytest
-from server.harness import CHAT, COMPLETIONS, ROUTES, body_for, error_of, outcome
+from server.harness import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    ROUTES,
+    body_for,
+    error_of,
+    name_on,
+    outcome,
+)
 
 every_route = pytest.mark.parametrize("route", ROUTES)
+every_reader = pytest.mark.parametrize(
+    "route", [*ROUTES, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"]
+)
 
 BAD_ANYWHERE = [
-    *[("max_tokens", value) for value in (0, -1, "8", 1.5, True, 10**30)],
+    *[("max_tokens", value) for value in (-1, "8", 1.5, True, 10**30)],
     *[("temperature", value) for value in (-0.1, "hot", 10**400)],
     *[("stop", value) for value in ("", [1], {"a": "b"}, ["x"] * 257, "x" * 4097)],
-    ("max_completion_tokens", 0),
+    *[("n", value) for value in (0, 129)],
+    *[("logit_bias", value) for value in ({"-1": 5}, {"259": 5}, {"1": 101}, {"a": 1}, [1])],
+    *[("stop_token_ids", value) for value in ([-1], [259], 5, [1] * 4097)],
+    *[("structured_outputs", value) for value in ("a", {"regex": "("}, {"nothing": 1})],
+    ("max_completion_tokens", -1),
     ("top_p", 1.1),
     ("top_k", -2),
     ("min_p", 2),
     ("seed", 2**64),
     ("ignore_eos", "yes"),
     ("stream", "yes"),
-    ("stream_options", True),
-    ("n", 2),
-    ("frequency_penalty", 0.5),
-    ("logit_bias", {"-1": 5}),
-    ("stop_token_ids", [10**6]),
-    ("echo", True),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
-    ("response_format", {"type": "json_object"}),
+    ("best_of", 2),
+    ("frequency_penalty", 2.5),
+    ("presence_penalty", -3),
+    ("repetition_penalty", 0),
+    ("min_tokens", 9),
+    ("tools", [5]),
+    ("tool_choice", "required"),
+    ("chat_template_kwargs", [1]),
+    ("response_format", {"type": "yaml"}),
+    ("guided_regex", "a"),
+    ("top_logprobs", 2),
 ]
 BAD_PROMPTS = ["", [], [[]], ["a", ""], [-1], [259], [[1], [10**20]], [1.5], [True], 5, {"a": 1}, None]
+BAD_MESSAGES = [
+    *(
+        [],
+        None,
+        5,
+        ["Hi"],
+        [{"role": "user"}],
+        [{"content": "Hi"}],
+        [{"role": "user", "content": "a"}] * 16385,
+    ),
+    *(
+        [{"role": "user", "content": [{"type": kind}]}]
+        for kind in ("image_url", "input_image", "image", "input_audio", [])
+    ),
+]
 BAD = {
     COMPLETIONS: [
         *[("prompt", value) for value in (*BAD_PROMPTS, ["a"] * 2049)],
         ("logprobs", 101),
-        ("top_logprobs", 2),
+        ("stream_options", True),
+        ("continue_final_message", True),
     ],
-    CHAT: [
-        *[("messages", value) for value in ([], None, "Hi", ["Hi"], [{"role": "user"}], [{"content": "Hi"}])],
-        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]),
-        ("logprobs", 3),
-        ("top_logprobs", 2),
+    CHAT: [*[("messages", value) for value in (*BAD_MESSAGES, "Hi")], ("logprobs", 3), ("echo", True)],
+    RESPONSES: [
+        *[("messages", value) for value in (*BAD_MESSAGES, "", [{"type": "item_reference", "id": "msg_1"}])],
+        *[("tools", [{"type": kind, "name": "f"}]) for kind in ("web_search", "mcp", "custom")],
+        *[("tool_choice", {"type": kind}) for kind in ("web_search", "function")],
+        *[("text", value) for value in ({"format": {"type": "json_schema"}}, {"verbosity": "low"})],
+        *[(name, True) for name in ("store", "background")],
+        ("previous_response_id", "resp_1"),
+        ("conversation", "conv_1"),
+        ("truncation", "auto"),
+        ("include", ["message.output_text.logprobs"]),
+        ("n", 2),
+    ],
+    MESSAGES: [
+        *[("messages", value) for value in (*BAD_MESSAGES, "Hi")],
+        (
+            "messages",
+            [{"role": "user", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]}],
+        ),
+        ("system", [{"type": "image"}]),
+        ("tools", [{"type": "web_search_20250305", "name": "web_search"}]),
+        ("tool_choice", {"type": "tool"}),
+        ("thinking", {"type": "deep"}),
+        ("mcp_servers", [{"name": "a"}]),
+        ("context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}),
+        ("n", 2),
     ],
 }
 
@@ -49,27 +106,38 @@ BAD = {
 def test_a_bad_field_is_named_in_a_400_and_costs_no_step(served, route, stream):
     steps = served.llm.stats().steps
     for name, value in BAD_ANYWHERE + BAD[route]:
-        response = served.post(route, body_for(route, stream=stream) | {name: value})
+        response = served.post(route, body_for(route, **{"stream": stream, name: value}))
         assert response.status_code == 400, (name, value, response.text)
-        assert error_of(response, 400)["param"].startswith(name), value
+        assert (error_of(response, 400)["param"] or "").startswith(name_on(route, name)), response.text
     assert served.llm.stats().steps == steps
     assert outcome(served.post(route, body_for(route)))[1] == "length"
 
 
 @every_route
-@pytest.mark.parametrize(
-    "harmless",
-    [
-        {"max_tokens": None, "max_completion_tokens": 8},
-        {"max_tokens": 3, "max_completion_tokens": 8},
+def test_nulls_neutral_values_and_extras_change_nothing(served, route):
+    plain = outcome(served.post(route, body_for(route)))
+    for harmless in [
         dict.fromkeys(["stop", "seed", "stream", "logprobs", "n", "tools", "model"]),
-        {"stop": [], "n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "logprobs": False},
-        {"user": "me", "metadata": {"a": "b"}, "something_new": [1]},
-    ],
-)
-def test_nulls_neutral_values_and_extras_change_nothing(served, route, harmless):
-    body = body_for(route)
-    assert outcome(served.post(route, body | harmless)) == outcome(served.post(route, body))
+        {"stop": [], "n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "logprobs": False, "tools": []},
+        {"structured_outputs": {}, "chat_template_kwargs": {}, "response_format": {"type": "text"}},
+        {"user": "me", "metadata": {"a": "b"}, "something_new": [1], "store": False},
+    ]:
+        assert outcome(served.post(route, body_for(route, **harmless))) == plain
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize(("old", "new"), [(None, 5), (3, 5), (3, 0)])
+def test_max_completion_tokens_takes_the_place_of_max_tokens(served, route, old, new):
+    reply = served.post(route, body_for(route, max_tokens=old, max_completion_tokens=new)).json()
+    assert reply["usage"]["completion_tokens"] == new
+
+
+@every_route
+def test_every_route_gives_both_numbers_for_a_prompt_past_the_context(served, route):
+    error = error_of(served.post(route, body_for(route, "x" * 700, stream=True)), 400)
+    length = 700 if route == COMPLETIONS else 700 + len("user\n\nassistant\n") + 3
+    assert error["code"] == "context_length_exceeded"
+    assert f"{length} tokens" in error["message"] and "context is 512" in error["message"]
 
 
 @pytest.mark.parametrize("length", [512, 700])
@@ -79,7 +147,7 @@ def test_a_prompt_that_leaves_no_room_is_refused_with_both_numbers(served, lengt
     assert f"{length} tokens" in error["message"] and "context is 512" in error["message"]
 
 
-@every_route
+@every_reader
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -96,24 +164,30 @@ def test_a_body_that_is_not_a_json_object_is_a_400(served, route, body, words):
     assert words in error_of(served.http.post(route, content=body), 400)["message"]
 
 
+@every_route
 @pytest.mark.parametrize("headers", [{}, {"Content-Type": "application/x-www-form-urlencoded"}])
-def test_a_bom_and_any_content_type_are_accepted(served, headers):
-    response = served.http.post(CHAT, content=BOM_UTF8 + json.dumps(body_for(CHAT)).encode(), headers=headers)
-    assert outcome(response) == outcome(served.post(CHAT, body_for(CHAT)))
+def test_a_bom_and_any_content_type_are_accepted(served, route, headers):
+    response = served.http.post(
+        route, content=BOM_UTF8 + json.dumps(body_for(route)).encode(), headers=headers
+    )
+    assert outcome(response) == outcome(served.post(route, body_for(route)))
 
 
+@every_reader
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_huge_body_is_a_413(served, chunked):
+def test_a_huge_body_is_a_413(served, route, chunked):
     chunks = [b" " * 2**20] * 17
-    response = served.http.post(CHAT, content=iter(chunks) if chunked else b"".join(chunks))
+    response = served.http.post(route, content=iter(chunks) if chunked else b"".join(chunks))
     assert error_of(response, 413)["code"] == "body_too_large"
 
 
 @pytest.mark.parametrize("served", [None, "mounted"], indirect=True)
-def test_a_wrong_route_or_method_has_openais_shape(served):
+def test_a_wrong_route_or_method_has_its_protocols_shape(served):
     assert "/v1/nothing" in error_of(served.http.get("/v1/nothing"), 404)["message"]
     response = served.http.get(CHAT)
     assert error_of(response, 405) and response.headers["Allow"] == "POST"
+    assert error_of(served.http.post(f"{MESSAGES}/batches"), 404)["type"] == "not_found_error"
+    assert "stores nothing" in error_of(served.http.get(f"{RESPONSES}/resp_1"), 404)["message"]
 
 
 def test_an_overlong_request_id_is_refused(served):
