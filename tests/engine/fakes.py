@@ -105,7 +105,7 @@ class Letters:
         def flush(self):
             return self.held
 
-    def detokenizer(self, prompt_ids, stops=()):
+    def detokenizer(self, prompt_ids, stops=(), markers=None):
         return self._Detokenizer()
 
 

@@ -24,7 +24,9 @@ def codec_with(folder, **files):
 
 @pytest.mark.parametrize("kind", REFERENCE)
 def test_chats_get_the_ids_that_transformers_gives(codecs, kind):
-    assert [codecs[kind].encode_chat(chat) for chat in toys.CHATS] == REFERENCE[kind]
+    # The last has a tool call, which SmolLM2's template would drop and we write out.
+    chats = toys.CHATS[:2] if kind == "smollm2" else toys.CHATS
+    assert [codecs[kind].encode_chat(chat) for chat in chats] == REFERENCE[kind][: len(chats)]
 
 
 def test_a_prompt_and_a_chat_each_get_one_bos_and_are_never_truncated(codecs):

@@ -24,7 +24,7 @@ def encode_prompts(codec: TextCodec, prompt: object) -> tuple[list[list[int]], b
     return [_encode(codec, prompt)], False
 
 
-def encode_messages(codec: TextCodec, messages: Messages) -> list[int]:
+def checked_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not _is_list(messages) or not all(isinstance(message, Mapping) for message in messages):
@@ -34,7 +34,7 @@ def encode_messages(codec: TextCodec, messages: Messages) -> list[int]:
         )
     if not messages:
         raise RequestError("There are no messages. Send at least one.", param="messages")
-    return codec.encode_chat(messages)
+    return messages
 
 
 def checked_ids(ids: object, vocab_size: int, param: str) -> list[int]:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from spurdog.api.prompts import Messages, encode_messages, encode_prompts
+from spurdog.api.prompts import Messages, checked_messages, encode_prompts
 from spurdog.core.options import ChatOptions, Options, Params, TemplateOptions, check_names
 from spurdog.core.text import Form
 from spurdog.text.codec import TextCodec
+from spurdog.text.constraints import read_constraint
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,18 +24,23 @@ class Request:
 
 def prompt_request(codec: TextCodec, prompt: object, options: Mapping[str, Any]) -> Request:
     check_names(options, Options.__annotations__)
+    params, constraint = _params(codec, options), read_constraint(options)
     prompts, many = encode_prompts(codec, prompt)
-    return Request(prompts, _params(codec, options), Form(), "prompt", None, many)
+    return Request(
+        prompts, params, codec.form(constraint), "prompt", constraint.parse if constraint else None, many
+    )
 
 
 def chat_request(codec: TextCodec, messages: Messages, options: Mapping[str, Any]) -> Request:
     check_names(options, ChatOptions.__annotations__)
-    return Request([encode_messages(codec, messages)], _params(codec, options), Form(), "messages", None)
+    params, constraint = _params(codec, options), read_constraint(options)
+    prompt, form = codec.prepare_chat(checked_messages(messages), options, constraint)
+    return Request([prompt], params, form, "messages", constraint.parse if constraint else None)
 
 
 def chat_ids(codec: TextCodec, messages: Messages, options: Mapping[str, Any]) -> list[int]:
     check_names(options, TemplateOptions.__annotations__)
-    return encode_messages(codec, messages)
+    return codec.encode_chat(checked_messages(messages), **options)
 
 
 def _params(codec: TextCodec, options: Mapping[str, Any]) -> Params:

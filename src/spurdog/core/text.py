@@ -1,7 +1,7 @@
 """All that the engine knows of text."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -56,6 +56,12 @@ class Form:
     guide: Guide | None = None
     """At the grammar's start. Each reply gets a copy."""
     parser: Callable[[], Parser] | None = None
+    markers: Mapping[int, str] = field(default_factory=dict)
+    """Tokens that the parser knows by their ids, so the detokenizer gives no text for them."""
+    param: str | None = None
+    """The option that asked for the guide."""
+    free_text: bool = False
+    """Whether the guide allows any content, and constrains only calls."""
 
 
 class Codec(Protocol):
@@ -65,4 +71,6 @@ class Codec(Protocol):
     @property
     def eos_ids(self) -> frozenset[int]: ...
 
-    def detokenizer(self, prompt_ids: Sequence[int], stops: Sequence[str] = ()) -> Detokenizer: ...
+    def detokenizer(
+        self, prompt_ids: Sequence[int], stops: Sequence[str] = (), markers: Mapping[int, str] | None = None
+    ) -> Detokenizer: ...

@@ -34,7 +34,7 @@ def admit(
             param=param,
         )
     replies = [
-        Reply(prompt, params, room, codec, form.parser() if form.parser else None)
+        Reply(prompt, params, room, codec, form)
         for prompt, room in zip(prompts, rooms, strict=True)
         for _ in range(width)
     ]
@@ -63,17 +63,10 @@ def _check_options(params: Params, form: Form, vocab_size: int) -> None:
         if (largest := max(tokens, default=0)) >= vocab_size:
             message = f"{name} has token {largest:,}, but this model's are from 0 to {vocab_size - 1:,}."
             raise RequestError(message, param=name)
-    if form.guide:
-        # Each could end a reply with "stop" where the grammar is not satisfied, or keep it from ending.
-        clashes = {
-            "stop": params.stop,
-            "stop_token_ids": params.stop_token_ids,
-            "ignore_eos": params.ignore_eos,
-        }
-        for name, value in (clashes | {"num_beams": params.num_beams > 1}).items():
-            if value:
-                message = f"{name} can't be used with structured output or a forced tool call. Leave it out."
-                raise RequestError(message, param=name)
+    if form.guide and (params.ignore_eos or params.num_beams > 1):
+        name = "ignore_eos" if params.ignore_eos else "num_beams"
+        message = f"{name} can't be used with structured output or constrained tool calls. Leave it out."
+        raise RequestError(message, param=name)
 
 
 def _check_limits(params: Params, form: Form, limits: Capabilities) -> None:
@@ -94,12 +87,21 @@ def _check_limits(params: Params, form: Form, limits: Capabilities) -> None:
     if form.guide or Steering.is_needed(params) or params.prompt_logprobs is not None:
         raise RequestError(
             f"Grammars, penalties, logit_bias, min_tokens and echo need all the logits, but {why}. "
-            "Leave them out, or export it without top-k."
+            "Leave them out, or export it without top-k.",
+            param=form.param if form.guide else _steering_option(params),
         )
     if not limits.true_logprobs and (params.top_logprobs is not None or params.num_beams > 1):
         name = "num_beams" if params.num_beams > 1 else "logprobs"
         message = f"{name} needs probabilities, but {why}, unnormalized. Export it with log_softmax."
         raise RequestError(message, param=name)
+
+
+def _steering_option(params: Params) -> str:
+    names = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens")
+    neutral = Params()
+    return next(
+        (name for name in names if getattr(params, name) != getattr(neutral, name)), "prompt_logprobs"
+    )
 
 
 def _reply_room(prompt_tokens: int, max_tokens: int | None, limits: Capabilities, param: str) -> int:

@@ -7,7 +7,7 @@ from itertools import groupby
 from spurdog.core.options import Params
 from spurdog.core.outputs import FinishReason, GenerationOutput, ToolCall, Usage
 from spurdog.core.step import Choice
-from spurdog.core.text import Codec, Parser, Piece
+from spurdog.core.text import Codec, Form, Piece
 
 
 class Reply:
@@ -17,9 +17,7 @@ class Reply:
     so one number is a position in all the lists.
     """
 
-    def __init__(
-        self, prompt: list[int], params: Params, room: int, codec: Codec, parser: Parser | None
-    ) -> None:
+    def __init__(self, prompt: list[int], params: Params, room: int, codec: Codec, form: Form) -> None:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.room = room
@@ -27,11 +25,12 @@ class Reply:
             frozenset() if params.ignore_eos else codec.eos_ids
         )
         self.prompt_scores: list[Choice] = []
-        self._prompt, self._params, self._parser = prompt, params, parser
+        self._prompt, self._params, self._form, self._eos_ids = prompt, params, form, codec.eos_ids
+        self._parser = form.parser() if form.parser else None
         self._stop_reason: str | int | None = None
-        self._detokenizer = codec.detokenizer(prompt, params.stop)
+        self._detokenizer = codec.detokenizer(prompt, params.stop, form.markers)
         # Text held back for a stop string would skew the offsets, so those are measured without stops.
-        self._ruler = codec.detokenizer(prompt) if params.stop else None
+        self._ruler = codec.detokenizer(prompt, (), form.markers) if params.stop else None
         self._choices: list[Choice] = []
         self._pieces: list[Piece] = []
         self._offsets: list[int] = []
@@ -48,6 +47,8 @@ class Reply:
             self._finish(None, "", "stop" if self.room else "length")
             if self.room and token in self._params.stop_token_ids:
                 self._stop_reason = token
+                if token not in self._eos_ids:
+                    self.finish_reason = self._reason_for_a_stop()
             return False
         text = self._detokenizer.push(token, len(self._choices) >= self._params.min_tokens)
         self._choices.append(choice)
@@ -91,10 +92,15 @@ class Reply:
         self._pieces.append(self._parser.push(token, text, True) if self._parser else Piece(text))
         self._stop_reason = self._detokenizer.stopped
         if self._stop_reason is not None:
-            reason = "stop"
+            reason = self._reason_for_a_stop()
         elif reason == "stop" and any(piece.calls for piece in self._pieces):
             reason = "tool_calls"
         self.finish_reason = reason
+
+    def _reason_for_a_stop(self) -> FinishReason:
+        """A stop can cut a grammar short anywhere, and "stop" promises that the grammar is satisfied."""
+        is_free = self._form.free_text and not any(piece.calls for piece in self._pieces)
+        return "stop" if is_free or not self._form.guide else "length"
 
 
 def _joined(pieces: Sequence[Piece]) -> list[ToolCall]:

@@ -1,16 +1,21 @@
 """Everything that the rest of spurdog asks about one model's text."""
 
-import re
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from spurdog.core.errors import RequestError
+from spurdog.core.text import Form
+from spurdog.text.chat import Chat
+from spurdog.text.constraints import Constraint
 from spurdog.text.detokenizer import Detokenizer
-from spurdog.text.messages import normalize
+from spurdog.text.forms import make_form
+from spurdog.text.guides import GrammarCompiler
+from spurdog.text.markers import Marker
+from spurdog.text.parser import Thinking
 from spurdog.text.settings import read_settings
 from spurdog.text.template import ChatTemplate
+from spurdog.text.tools import Tools, read_tools
 from spurdog.text.vocabulary import Vocabulary
 
 
@@ -26,45 +31,65 @@ class TextCodec:
     ) -> None:
         settings = read_settings(folder, tokenizer_config, chat_template)
         named = [*settings.special_tokens.values(), *settings.extra_special_tokens]
-        self._vocabulary = Vocabulary(folder / tokenizer, named)
-        self._template = settings.template and ChatTemplate(*settings.template, settings.special_tokens)
+        written = [source for source, _ in settings.templates.values()] + [marker.value for marker in Marker]
+        self._vocabulary = Vocabulary(folder / tokenizer, named, "\n".join(written))
+        self._chats = {
+            name: Chat(ChatTemplate(source, origin, settings.special_tokens), self._vocabulary)
+            for name, (source, origin) in settings.templates.items()
+        }
 
         self.vocab_size: int = self._vocabulary.size
-        self.has_chat_template: bool = self._template is not None
+        self.has_chat_template: bool = "default" in self._chats
         self.sampling_defaults: dict[str, Any] = settings.sampling_defaults
-        """Those of temperature, top_p, top_k and min_p that generation_config.json sets."""
+        """The sampling options that generation_config.json sets."""
         eos_token = settings.special_tokens.get("eos_token")
         eos_ids = {*settings.eos_ids, self._vocabulary.id_of(eos_token) if eos_token else None}
         self.eos_ids: frozenset[int] = frozenset(
             token for token in eos_ids if token is not None and 0 <= token < self.vocab_size
         )
+        controls = self._vocabulary.control_ids
+        self._marker_ids = {marker: controls[marker.value] for marker in Marker if marker.value in controls}
+        self._grammars = GrammarCompiler(self._vocabulary, self.eos_ids, self._marker_ids.values())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes a raw prompt, in which a control token's text means that token."""
         return self._vocabulary.encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Encodes a conversation, ready for the assistant's turn. Only the template writes control tokens."""
-        if self._template is None:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """Encodes a conversation, given `TemplateOptions`. Only the template writes control tokens."""
+        tools = read_tools(options)
+        return self._chat(tools).encode(messages, options, tools).ids
+
+    def prepare_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], constraint: Constraint | None
+    ) -> tuple[list[int], Form]:
+        """A conversation's prompt, and the form of its replies."""
+        tools = read_tools(options)
+        chat = self._chat(tools)
+        ids, thinking = chat.encode(messages, options, tools)
+        # A grammar leaves few tokens to choose from, which could drive a model that never thinks into it.
+        guided = constraint or (tools and tools.need_grammar)
+        if (
+            thinking is Thinking.MAYBE
+            and not chat.thinks
+            and (guided or Marker.THINK not in self._marker_ids)
+        ):
+            thinking = Thinking.NEVER
+        return ids, make_form(self._grammars, self._marker_ids, constraint, thinking, tools, chat.calls)
+
+    def form(self, constraint: Constraint | None) -> Form:
+        """The form of a raw prompt's replies."""
+        return make_form(self._grammars, self._marker_ids, constraint)
+
+    def _chat(self, tools: Tools | None) -> Chat:
+        chat = (tools and self._chats.get("tool_use")) or self._chats.get("default")
+        if chat is None:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt (/v1/completions, or generate() in "
-                "Python), or use an instruction-tuned model.",
+                "Python), use an instruction-tuned model, or give a template with --chat-template.",
                 param="messages",
             )
-        disguise = _Disguise(self._vocabulary.control_text)
-        try:
-            hidden = disguise.hide(normalize(messages, keep_developer=self._template.knows_developer))
-            text = self._template.render(hidden)
-        except RecursionError:
-            raise RequestError(
-                "The messages are nested too deeply. Flatten them.", param="messages"
-            ) from None
-        except RequestError as error:
-            raise RequestError(disguise.reveal(str(error)), param=error.param) from None
-        if disguise.used:
-            return self._vocabulary.encode_mixed(text, disguise.reveal)
-        # The template writes BOS if the model wants one.
-        return self._vocabulary.encode(text, add_special_tokens=False)
+        return chat
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._vocabulary.decode(ids, skip_special_tokens)
@@ -73,39 +98,7 @@ class TextCodec:
         """What a token adds in mid-sentence, which may be part of a character. A control token's name."""
         return self._vocabulary.token_bytes(token)
 
-    def detokenizer(self, prompt_ids: Sequence[int], stops: Sequence[str] = ()) -> Detokenizer:
-        return Detokenizer(self._vocabulary, prompt_ids, stops)
-
-
-class _Disguise:
-    """Carries control-token text through a template, so that it can be told from the template's own.
-
-    A stand-in is random, so no message can forge one, and all digits, so no filter changes it.
-    """
-
-    def __init__(self, control_text: re.Pattern[str]) -> None:
-        self._control_text = control_text
-        self._secret = str(10**38 + secrets.randbits(120))
-        self._numbers: dict[str, int] = {}
-
-    @property
-    def used(self) -> bool:
-        return bool(self._numbers)
-
-    def hide(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._control_text.sub(self._stand_in, value)
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
-        return value
-
-    def reveal(self, text: str) -> str:
-        if self._secret in text:
-            for original, number in self._numbers.items():
-                text = text.replace(f"{self._secret}{number:06}", original)
-        return text
-
-    def _stand_in(self, match: re.Match[str]) -> str:
-        return f"{self._secret}{self._numbers.setdefault(match[0], len(self._numbers)):06}"
+    def detokenizer(
+        self, prompt_ids: Sequence[int], stops: Sequence[str] = (), markers: Mapping[int, str] | None = None
+    ) -> Detokenizer:
+        return Detokenizer(self._vocabulary, prompt_ids, stops, markers)

@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive, giving out only what no later token can change."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from spurdog.text.vocabulary import Vocabulary
 
@@ -9,11 +9,18 @@ from spurdog.text.vocabulary import Vocabulary
 class Detokenizer:
     """The text of one reply. Joined, its pieces equal the whole decoding, cut before any stop string."""
 
-    __slots__ = ("_decoder", "_held", "_special", "_stops", "stopped")
+    __slots__ = ("_decoder", "_held", "_markers", "_special", "_stops", "stopped")
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt_ids: Sequence[int],
+        stops: Sequence[str] = (),
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
         self._decoder = _Bytes(vocabulary) if vocabulary.is_byte_level else _Window(vocabulary, prompt_ids)
         self._special = vocabulary.special
+        self._markers = markers or {}
         self._stops = tuple(stop for stop in stops if stop)
         self._held = ""
         self.stopped: str | None = None
@@ -23,6 +30,11 @@ class Detokenizer:
         """Takes the next token, and returns the text that is now safe to send."""
         if self.stopped is not None:
             return ""
+        if token in self._markers:
+            # The parser places a marker by its token, so all the text before it must be out.
+            text, self._held = self._held + self._decoder.flush(), ""
+            cut = self._cut(text + self._markers[token]) if stoppable else None
+            return text if cut is None else cut[: len(text)]
         if token in self._special:
             # A control token has no text, but naming one as a stop string should still work.
             if not stoppable or self._special[token] not in self._stops:

@@ -26,6 +26,12 @@ def _message(message: object, where: str, keep_developer: bool) -> dict[str, Any
         raise _refuse(f"{where}.role", f"must be one of {', '.join(ROLES)}, not {role!r:.40}")
     if role == "developer" and not keep_developer:
         clean["role"] = "system"
+    # Servers have given a thought three names, and templates read two of them.
+    thought = next(
+        (clean[key] for key in ("reasoning_content", "thinking", "reasoning") if key in clean), None
+    )
+    if thought is not None:
+        clean = {"thinking": thought, **clean, "reasoning_content": thought}
 
     calls = clean.pop("tool_calls", [])
     if not _is_list(calls):

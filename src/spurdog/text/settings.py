@@ -15,8 +15,8 @@ class TextSettings:
     special_tokens: dict[str, str]
     """By the name that a template uses, such as `bos_token`."""
     extra_special_tokens: list[str]
-    template: tuple[str, Path] | None
-    """The chat template's source, and the file that holds it."""
+    templates: dict[str, tuple[str, Path]]
+    """The "default" chat template and any for "tool_use": its source, and the file that holds it."""
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
 
@@ -39,7 +39,7 @@ def read_settings(
         extra_special_tokens=[text for value in extra if (text := _content(value))]
         if isinstance(extra, list)
         else [],
-        template=_template(chat_template or folder / "chat_template.jinja", tokenizer, tokenizer_path),
+        templates=_templates(chat_template or folder / "chat_template.jinja", tokenizer, tokenizer_path),
         eos_ids=frozenset(
             [*_eos_ids(generation, generation_path), *_eos_ids(_read_json(config_path), config_path)]
         ),
@@ -74,17 +74,18 @@ def _content(token: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _template(own_file: Path, config: dict[str, Any], config_path: Path) -> tuple[str, Path] | None:
+def _templates(own_file: Path, config: dict[str, Any], config_path: Path) -> dict[str, tuple[str, Path]]:
     if own_file.exists():
-        return read_text(own_file), own_file
-    source = config.get("chat_template")
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
-    elif isinstance(source, dict):
-        source = source.get("default")
-    if source is not None and not isinstance(source, str):
+        return {"default": (read_text(own_file), own_file)}
+    named = config.get("chat_template")
+    if isinstance(named, list) and all(isinstance(entry, dict) for entry in named):
+        named = {str(entry.get("name")): entry.get("template") for entry in named}
+    elif not isinstance(named, dict):
+        named = {"default": named}
+    sources = {name: named[name] for name in ("default", "tool_use") if named.get(name) is not None}
+    if not all(isinstance(source, str) for source in sources.values()):
         raise ModelError(f"chat_template in {config_path} should be text or a list of named templates.")
-    return (source, config_path) if source else None
+    return {name: (source, config_path) for name, source in sources.items() if source}
 
 
 def _eos_ids(config: dict[str, Any], path: Path) -> Iterator[int]:

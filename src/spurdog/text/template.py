@@ -28,11 +28,14 @@ class ChatTemplate:
                 f"The chat template in {origin} has an error on its line {error.lineno}: {error.message}"
             ) from None
         self._variables = {**special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
-        self.knows_developer = "'developer'" in source or '"developer"' in source
+        self.source = source
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def knows_role(self, role: str) -> bool:
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(self._variables, messages=messages)
+            return self._template.render({**self._variables, **variables}, messages=messages)
         except Exception as error:  # A template is a program, and odd messages can make it fail in any way.
             raise RequestError(
                 f"This model's chat template refused the messages: {error}", param="messages"

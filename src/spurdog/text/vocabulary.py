@@ -12,12 +12,14 @@ from spurdog.core.errors import ModelError, RequestError
 from spurdog.text.settings import read_text
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_TAG = re.compile(r"<\S+>|\[\S+\]")
 
 
 class Vocabulary:
     """A checkpoint's tokenizer.json. It never changes, so any thread may use it."""
 
-    def __init__(self, path: Path, named_special: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, named_special: Iterable[str] = (), written: str = "") -> None:
+        """An added token such as `<tool_call>` is a control token too if it is in `written`."""
         # Stands in for each real control token when all others must stay text: see `encode_mixed`.
         self._marker = f"\x00{secrets.token_hex(16)}"
         try:
@@ -27,8 +29,14 @@ class Vocabulary:
             # transformers also treats as special what only the config files name.
             added = {token.content for token in self._compiled.added_tokens.values()}
             missing = [text for text in named_special if text not in added and self.id_of(text) is not None]
-            if missing:
-                tokenizer.add_special_tokens(missing)
+            tags = {
+                token.content: token
+                for token in self._compiled.added_tokens.values()
+                if not token.special and _TAG.fullmatch(token.content) and token.content in written
+            }
+            if missing or tags:
+                # Only special tokens can be kept out of an encoding. Tags still have their text in `decode`.
+                tokenizer.add_special_tokens([*missing, *map(_as_special, tags.values())])
                 self._compiled = tokenizer.compile()
         except ValueError as error:
             raise ModelError(f"{path} is not a usable tokenizer ({error}). Fetch it again.") from None
@@ -36,9 +44,10 @@ class Vocabulary:
         self._added = self._compiled.added_tokens
         self._marker_id = self.id_of(self._marker)
         self.size = max(self._compiled.get_vocab_size() - 1, self._marker_id or 0)
-        self.special: dict[int, str] = {i: token.content for i, token in self._added.items() if token.special}
-        self._special_ids = {text: i for i, text in self.special.items()}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self.control_ids = {token.content: i for i, token in self._added.items() if token.special}
+        self.special = {i: text for text, i in self.control_ids.items() if text not in tags}
+        """The control tokens that have no text in a reply."""
+        longest_first = sorted(self.control_ids, key=len, reverse=True)
         self.control_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
         decoders = _decoder_kinds(tokenizer)
@@ -77,7 +86,7 @@ class Vocabulary:
         It is still one call to the tokenizer, which treats the start of a text differently from the rest.
         """
         pieces = self.control_text.split(text)
-        controls = [self._special_ids[found] for found in self.control_text.findall(text)]
+        controls = [self.control_ids[found] for found in self.control_text.findall(text)]
         for index, control in enumerate(controls):
             if self._added[control].lstrip:
                 pieces[index] = pieces[index].rstrip()
@@ -88,9 +97,9 @@ class Vocabulary:
         return [next(real) if token == self._marker_id else token for token in ids]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        if self._marker_id in ids:
-            ids = [token for token in ids if token != self._marker_id]
-        return self._compiled.decode(ids, skip_special_tokens=skip_special_tokens)
+        skipped = self.special if skip_special_tokens else ()
+        kept = [token for token in ids if token != self._marker_id and token not in skipped]
+        return self._compiled.decode(kept, skip_special_tokens=False)
 
     def is_byte(self, token: int) -> bool:
         """Whether this is one of SentencePiece's `<0xNN>` tokens."""
@@ -120,6 +129,11 @@ def _load(path: Path) -> Tokenizer:
     except (OSError, ValueError):
         # Slower and larger, but it takes a byte order mark and says why a file can't be read.
         return Tokenizer.from_str(read_text(path))
+
+
+def _as_special(token: AddedToken) -> AddedToken:
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+    return AddedToken(token.content, special=True, **flags)
 
 
 def _decoder_kinds(tokenizer: Tokenizer) -> list[str]:

@@ -1,0 +1,108 @@
+"""Checks JSON schemas, and readies them for llguidance."""
+
+import json
+from collections.abc import Callable, Mapping
+from reprlib import repr as brief
+from typing import Any
+
+from spurdog.core.errors import RequestError
+
+MAX_CHARS = 2**20
+MAX_DEPTH = 64
+
+Schema = dict[str, Any]
+
+# Pretty-printing stays possible, but a model that is stuck can't fill its reply with blanks.
+_STYLE = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
+# llguidance would pass over the keywords of draft 3, and obey an option to pass over any others.
+_UNENFORCED = ("divisibleBy", "disallow", "extends", "x-guidance")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "enum", "const")
+
+
+def plain_json(value: object, param: str) -> Any:
+    """A copy of `value`, if it is JSON within the limits."""
+    _check_depth(value, param, MAX_DEPTH)
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict)
+        text.encode()
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{param} is not valid JSON: {error}.", param=param) from None
+    check_size(text, param)
+    return json.loads(text)
+
+
+def check_size(text: str, param: str) -> None:
+    if len(text) > MAX_CHARS:
+        message = f"{param} has {len(text):,} characters; the limit is {MAX_CHARS:,}. Make it smaller."
+        raise RequestError(message, param=param)
+
+
+def read_schema(value: object, param: str) -> Schema:
+    if isinstance(value, str):
+        check_size(value, param)
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The schema in {param} is not valid JSON: {error}.", param=param) from None
+    if not isinstance(value, Mapping) and value is not True:
+        raise RequestError(f"The schema in {param} must be an object, not {brief(value)}.", param=param)
+    return {} if value is True else dict(plain_json(value, param))
+
+
+def enforceable(schema: Schema, param: str) -> Schema:
+    """What llguidance is given. It refuses the other keywords that it can't enforce by itself."""
+
+    def check(node: Schema) -> Schema:
+        unenforced = [keyword for keyword in _UNENFORCED if keyword in node]
+        least, required = node.get("minProperties"), node.get("required")
+        # A grammar can't keep a model from reaching the count by repeating a key.
+        if isinstance(least, int | float) and least > max(1, len(required) if type(required) is list else 0):
+            unenforced.append("minProperties")
+        if unenforced:
+            message = f"The schema in {param} has {unenforced[0]}, which can't be enforced. Remove it."
+            raise RequestError(message, param=param)
+        return {key: value for key, value in node.items() if key != "uniqueItems" or value is not False}
+
+    return {**rewritten(schema, check), "x-guidance": _STYLE}
+
+
+def closed(node: Schema) -> Schema:
+    """Allows only the properties that `node` lists, unless it says otherwise. Models invent others."""
+    listed, required = node.get("properties"), node.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or node.keys() & _ADD_PROPERTIES:
+        return node
+    if not all(isinstance(name, str) and name in listed for name in required):
+        return node
+    return {**node, "additionalProperties": node.get("additionalProperties", False)}
+
+
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """Applies `change` to a schema and to those inside it, but not to data such as a `const`."""
+    if isinstance(schema, list):
+        return [rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    node = dict(schema)
+    for key, value in schema.items():
+        if key in _HOLD_SCHEMAS:
+            node[key] = rewritten(value, change)
+        elif key in _NAME_SCHEMAS and isinstance(value, dict):
+            node[key] = {name: rewritten(item, change) for name, item in value.items()}
+    return change(node)
+
+
+def _check_depth(value: object, param: str, room: int) -> None:
+    if isinstance(value, str) or not isinstance(value, list | tuple | Mapping):
+        return
+    if not room:
+        raise RequestError(f"{param} is nested more than {MAX_DEPTH} levels deep. Flatten it.", param=param)
+    for item in value.values() if isinstance(value, Mapping) else value:
+        _check_depth(item, param, room - 1)
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
