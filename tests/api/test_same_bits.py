@@ -16,6 +16,7 @@ from spurdog.engine.engine import Engine
 from spurdog.runtime.device import Device
 from spurdog.runtime.executor import BundleExecutor
 from spurdog.text.codec import TextCodec
+from spurdog.text.constraints import read_constraint
 
 SAMPLING = [{"temperature": 0}, {}, {"top_p": 0.8}, {"top_k": 5, "temperature": 1.5}, {"min_p": 0.1}]
 
@@ -109,3 +110,51 @@ def test_every_survivor_matches_its_solo_run(request, model, count, histories):
         GenerationStatus.RUNNING,
     )
     assert all(seen[event] for event in events), seen
+
+
+CONSTRAINTS = [
+    None,
+    {"regex": "[a-z ]{8,14}"},
+    {"json": {"type": "array", "items": {"enum": [1, 22, "c"]}, "minItems": 3}},
+]
+STEERING = [
+    {"presence_penalty": 1.5},
+    {"frequency_penalty": -0.5, "logit_bias": {97: 3}},
+    {"repetition_penalty": 1.4, "min_tokens": 4},
+    {},
+]
+
+
+def test_grammars_penalties_and_choices_match_their_solo_runs(tiny_model):
+    bundle = prepare(tiny_model)
+    codec, requests = TextCodec(bundle.text), []
+    for n, (prompt, _) in enumerate(make_requests(random.Random(0), 12, bundle.manifest.page_tokens)):
+        params = Params.of({"max_tokens": 14, "seed": n, "n": 1 + 2 * (n < 6), **STEERING[n % 4]})
+        form = codec.form(read_constraint({"structured_outputs": CONSTRAINTS[n % 3]}))
+        requests.append(([prompt], params, form))
+
+    def run(group, pages, threads, budget=None):
+        with hand_stepped(bundle, codec, pages, threads, budget) as (engine, step):
+            handles = {}
+            for index in group:
+                handles[index] = GenerationHandle(engine.submit(*requests[index]))
+                step()
+            while step():
+                pass
+            outputs = {
+                index: [replace(output, usage=None) for output in handle.read_all(0)]
+                for index, handle in handles.items()
+            }
+            return outputs, engine.stats().preemptions
+
+    solo = {index: run([index], 16, 1)[0][index] for index in range(12)}
+    assert all(len({output.text for output in solo[index]}) > 1 for index in range(6))
+    preemptions = 0
+    for seed in range(6):
+        rng = random.Random(seed)
+        outputs, count = run(
+            rng.sample(range(12), 12), rng.choice([5, 6, 12]), 1 + seed % 2, random_budget(rng)
+        )
+        assert outputs == solo, f"history {seed}"
+        preemptions += count
+    assert preemptions

@@ -38,9 +38,9 @@ BAD = {
 
 
 def test_every_option_is_typed_read_and_tested():
-    assert (
-        Options.__annotations__.keys() == {field.name for field in dataclasses.fields(Params)} == BAD.keys()
-    )
+    # The text layer makes these two into a guide.
+    sampling = Options.__annotations__.keys() - {"response_format", "structured_outputs"}
+    assert sampling == {field.name for field in dataclasses.fields(Params)} == BAD.keys()
 
 
 @pytest.mark.parametrize("name", BAD)

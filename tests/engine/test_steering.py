@@ -149,7 +149,7 @@ def test_a_grammar_that_gives_up_fails_only_its_own_request(rig):
         ({}, {"logit_bias": {"26": 1}}, "token 26"),
         ({}, {"stop_token_ids": [26]}, "token 26"),
         ({}, {"min_tokens": 3, "max_tokens": 2}, "more than max_tokens"),
-        ({}, {"form": Form(Rising()), "stop": "x"}, "stop can't be used"),
+        ({}, {"form": Form(Rising()), "ignore_eos": True}, "ignore_eos can't be used"),
         ({"scores_prompts": False}, {"prompt_logprobs": 0}, "every position"),
         ({"known_logits": 4}, {"form": Form(Rising()), "ignore_eos": False}, "top 4"),
         ({"known_logits": 4}, {"presence_penalty": 1}, "top 4"),

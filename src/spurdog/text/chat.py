@@ -35,7 +35,7 @@ class Chat:
         own = mistral.recognize(source) or hermes.recognize(source) or llama3.recognize(source)
         self.calls = own or hermes.Hermes()
         self.thinks = _THINK in source or _END_THINK in source
-        self._has_own_format = own is not None
+        self.has_own_format = own is not None
         self._lists_tools = own is not None and re.search(r"\btools\b", source) is not None
         self._has_system = _shows_system_messages(template)
 
@@ -71,7 +71,7 @@ class Chat:
 
     def _with_fallbacks(self, turns: list[Message], tools: list[Any] | None) -> list[Message]:
         """Writes into the messages what the template would drop, or would put in a format we can't read."""
-        foreign = tools is not None and not self._has_own_format
+        foreign = tools is not None and not self.has_own_format
         drops_calls = "tool_calls" not in self._template.source
         if foreign or drops_calls:
             turns = fallback.with_calls_as_text(turns)

@@ -1,10 +1,12 @@
 """Everything that the rest of spurdog asks about one model's text."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from spurdog.core.errors import RequestError
+from spurdog.core.options import flag
 from spurdog.core.text import Form
 from spurdog.text.chat import Chat
 from spurdog.text.constraints import Constraint
@@ -66,6 +68,9 @@ class TextCodec:
         """A conversation's prompt, and the form of its replies."""
         tools = read_tools(options)
         chat = self._chat(tools)
+        if tools and tools.required and not chat.has_own_format:
+            # A model that never learnt this format tends to repeat its call to the length limit.
+            tools = replace(tools, parallel=tools.parallel and flag(options, "parallel_tool_calls", False))
         ids, thinking = chat.encode(messages, options, tools)
         # A grammar leaves few tokens to choose from, which could drive a model that never thinks into it.
         guided = constraint or (tools and tools.need_grammar)

@@ -9,7 +9,15 @@ from llguidance import regex_to_lark
 
 from spurdog.core.errors import RequestError
 from spurdog.text.markers import literal
-from spurdog.text.schemas import Schema, closed, enforceable, plain_json, read_schema, rewritten
+from spurdog.text.schemas import (
+    Schema,
+    check_operators,
+    closed,
+    enforceable,
+    plain_json,
+    read_schema,
+    rewritten,
+)
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
@@ -91,7 +99,10 @@ def _structured_outputs(value: Any, param: str = "structured_outputs") -> Constr
         return Constraint(param, f"start: CHOICE\nCHOICE: {' | '.join(map(literal, item))}")
     if not isinstance(item, str) or not item.strip("" if kind == "regex" else None):
         raise _refusal(param, f"{param}.{kind}", "a non-empty string", item)
-    return Constraint(param, f"start: /{regex_to_lark(item)}/" if kind == "regex" else item)
+    check_operators(item, param)
+    if kind == "regex" and (len(item) - len(item.rstrip("\\"))) % 2:
+        raise RequestError(f"{param}.regex ends in a backslash that escapes nothing.", param=param)
+    return Constraint(param, f"start: /{regex_to_lark(item, use_ascii='d')}/" if kind == "regex" else item)
 
 
 def _json(schema: object, param: str) -> Constraint:

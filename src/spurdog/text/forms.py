@@ -14,6 +14,9 @@ from spurdog.text.parser import Layout, ReplyParser, Thinking
 from spurdog.text.schemas import Schema
 from spurdog.text.tools import Tools
 
+# Forcing works out all the text that a grammar dictates, at every step and however long it is.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
 
 def make_form(
     compiler: GrammarCompiler,
@@ -30,12 +33,12 @@ def make_form(
         )
     if constraint and not constraint.is_json and thinking is Thinking.MAYBE and Marker.THINK not in ids:
         thinking = Thinking.NEVER  # The constraint could spell the marker too.
-    layout = Layout(
-        ids, thinking, calls if tools else None, tools.callable if tools else (), bool(constraint)
-    )
+    guided = bool(constraint or (tools and tools.need_grammar))
+    names = tools.callable if tools else {}
+    layout = Layout(ids, thinking, calls if tools else None, names, constraint is not None, guided)
 
     guide, param = None, constraint.param if constraint else "tools"
-    if constraint or (tools and tools.need_grammar):
+    if guided:
         try:
             guide = compiler.guide(_grammar(layout, constraint, tools), param)
         except RequestError:
@@ -52,8 +55,6 @@ def make_form(
 
 def _grammar(layout: Layout, constraint: Constraint | None, tools: Tools | None) -> str:
     parts = {"content": constraint.grammar} if constraint else {}
-    if not layout.markers:
-        return _joined(parts)
     ids = layout.ids
     if tools and layout.calls:
         schemas = {f"arguments{n}": tools.schema(name) for n, name in enumerate(tools.callable)}
@@ -78,7 +79,7 @@ def _grammar(layout: Layout, constraint: Constraint | None, tools: Tools | None)
         if layout.thinking is Thinking.MAYBE:
             thought = f"({symbol(Marker.THINK, ids)} {thought})?"
         rules += [f"start: {thought} answer", through("thought", Marker.END_THINK, ids)]
-    return _joined({"reply": "\n".join(rules), **parts})
+    return _joined({"reply": "\n".join([_OPTIONS, *rules]), **parts})
 
 
 def _answer(calls: CallFormat, ids: MarkerIds, required: bool, structured: bool) -> list[str]:
@@ -111,6 +112,6 @@ def _blame_a_tool(compiler: GrammarCompiler, tools: Tools | None) -> None:
     if tools:
         for name in tools.callable:
             try:
-                compiler.guide(_joined({"arguments": tools.schema(name)}), "tools")
+                compiler.guide(_joined({"reply": f"{_OPTIONS}\nstart: @a", "a": tools.schema(name)}), "tools")
             except RequestError as error:
                 raise RequestError(f"In the parameters of {name}: {error}", param="tools") from None

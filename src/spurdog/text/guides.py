@@ -86,25 +86,7 @@ class _Tokens:
     def __init__(self, vocabulary: Vocabulary, eos: int, special: set[int]) -> None:
         self.eos_token_id, self.special_token_ids = eos, sorted(special)
         self.tokens = [vocabulary.token_bytes(token) for token in range(vocabulary.size)]
-        self._vocabulary, self._special = vocabulary, special
-        self._bytes = {
-            data[0]: token
-            for token, data in enumerate(self.tokens)
-            if len(data) == 1 and token not in special
-        }
 
-    def __call__(self, text: str) -> list[int]:
-        """Encodes text that the grammar forces, so that the model sees it in the tokens it is used to."""
-        if not isinstance(text, str):
-            raise TypeError("llguidance tries bytes, to learn that this takes text.")
-        wanted = text.encode()
-        # SentencePiece adds a space to the start of a text. After a newline it doesn't.
-        for prefix in ("", "\n"):
-            ids = self._vocabulary.encode(prefix + text, False, control_as_text=True)
-            start, found = len(ids), b""
-            while start and len(found) < len(wanted) and ids[start - 1] not in self._special:
-                start -= 1
-                found = self.tokens[ids[start]] + found
-            if found == wanted:
-                return ids[start:]
-        return [self._bytes[byte] for byte in wanted if byte in self._bytes]
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance encodes only text that it forces, which our grammars turn off."""
+        return []

@@ -29,6 +29,8 @@ class Layout:
     """The tools."""
     structured: bool = False
     """The content follows a grammar, so a marker inside it is its own text."""
+    guided: bool = False
+    """The calls follow a grammar, so what starts as one is never content, even if it is cut short."""
 
     @property
     def markers(self) -> tuple[Marker, ...]:
@@ -105,7 +107,7 @@ def _content_and_calls(
         if bare or cursor.char == calls.opener.sign:
             before = cursor.count
             yield from calls.read(cursor, layout.names)
-            if cursor.count == before:  # It only looked like a call.
+            if cursor.count == before and not layout.guided:  # It only looked like a call.
                 text.extend([space, *cursor.passed])
                 spoken = True
         elif layout.structured:

@@ -9,6 +9,9 @@ from spurdog.core.errors import RequestError
 
 MAX_CHARS = 2**20
 MAX_DEPTH = 64
+MAX_PROPERTIES = 1000
+MAX_CHAIN = 1500
+"""llguidance follows references and rules by recursion, and a chain of about 2,500 overflows the stack."""
 
 Schema = dict[str, Any]
 
@@ -39,6 +42,16 @@ def check_size(text: str, param: str) -> None:
         raise RequestError(message, param=param)
 
 
+def check_operators(grammar: str, param: str) -> None:
+    """Bounds how deep a regex or a Lark grammar can go, without parsing it."""
+    if (count := sum(map(grammar.count, ":([{?*"))) > MAX_CHAIN:
+        raise RequestError(
+            f"A regex or grammar in {param} has {count:,} of the characters : ( [ {{ ? * and the limit is "
+            f"{MAX_CHAIN:,}. Simplify it.",
+            param=param,
+        )
+
+
 def read_schema(value: object, param: str) -> Schema:
     if isinstance(value, str):
         check_size(value, param)
@@ -60,11 +73,21 @@ def enforceable(schema: Schema, param: str) -> Schema:
         # A grammar can't keep a model from reaching the count by repeating a key.
         if isinstance(least, int | float) and least > max(1, len(required) if type(required) is list else 0):
             unenforced.append("minProperties")
+        if isinstance(listed := node.get("properties"), dict) and len(listed) > MAX_PROPERTIES:
+            message = f"An object in {param} has {len(listed):,} properties; the limit is {MAX_PROPERTIES:,}."
+            raise RequestError(message, param=param)
+        if isinstance(pattern := node.get("pattern"), str):
+            check_operators(pattern, param)
         if unenforced:
             message = f"The schema in {param} has {unenforced[0]}, which can't be enforced. Remove it."
             raise RequestError(message, param=param)
         return {key: value for key, value in node.items() if key != "uniqueItems" or value is not False}
 
+    if (chain := _longest_chain(schema)) > MAX_CHAIN:
+        raise RequestError(
+            f"The $refs in {param} could nest {chain:,} levels deep; the limit is {MAX_CHAIN:,}. Use fewer.",
+            param=param,
+        )
     return {**rewritten(schema, check), "x-guidance": _STYLE}
 
 
@@ -91,6 +114,25 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
         elif key in _NAME_SCHEMAS and isinstance(value, dict):
             node[key] = {name: rewritten(item, change) for name, item in value.items()}
     return change(node)
+
+
+def _longest_chain(schema: Schema) -> int:
+    """An upper bound: a chain follows each distinct `$ref` at most once, from the deepest place it is in."""
+    depths: dict[tuple[int, str], int] = {}
+
+    def visit(value: object, scope: int, depth: int) -> None:
+        if isinstance(value, dict):
+            # Under another id, the same text refers to something else.
+            if isinstance(value.get("$id", value.get("id")), str):
+                scope = id(value)
+            if isinstance(target := value.get("$ref"), str):
+                depths[scope, target] = max(depths.get((scope, target), 1), depth)
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                visit(item, scope, depth + 1)
+
+    visit(schema, 0, -1)  # A definition is two levels down, and counts as one.
+    return sum(depths.values())
 
 
 def _check_depth(value: object, param: str, room: int) -> None:

@@ -1,0 +1,114 @@
+"""Small templates in the manner of each family, on a tokenizer in which token n is byte n."""
+
+import json
+
+import numpy as np
+from checkpoints import CHATML, byte_tokenizer
+
+from spurdog.core.options import Params
+from spurdog.core.step import Choice
+from spurdog.engine.reply import Reply
+from spurdog.text.codec import TextCodec
+from spurdog.text.constraints import read_constraint
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "<table>"]
+CONTROLS = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
+
+
+def template(call, turn="", start=""):
+    return (
+        "{{ note }}{% if tools %}<|im_start|>{{ tools | tojson }}<|im_end|>{% endif %}{% for m in messages %}"
+        f"<|im_start|>{{{{ m.role }}}}:{turn}{{{{ m.content }}}}"
+        f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}<|im_end|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant:{start}{{% endif %}}"
+    )
+
+
+NINE = "{% if (ID | length) != 9 %}{{ raise_exception('Ids have nine characters') }}{% endif %}{{ ID }}"
+TEMPLATES = {
+    "hermes": template(
+        "<tool_call>{{ c.function | tojson }}</tool_call>",
+        "{% if m.role == 'tool' %}<tool_response>{% endif %}",
+        "{% if think is defined %}<think>\n{{ '' if think else '</think>' }}{% endif %}",
+    ),
+    "llama3": template(
+        "{% if loop.index > 1 %}{{ raise_exception('One call a turn') }}{% endif %}"
+        '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}',
+        "{% if m.role == 'tool' %}ipython {% endif %}",
+    ),
+    "mistral": template(
+        "[TOOL_CALLS]{{ c.function | tojson }}#" + NINE.replace("ID", "c.id"),
+        "{% if m.role == 'tool' %}#" + NINE.replace("ID", "m.tool_call_id") + "{% endif %}",
+    ),
+    "mistral_named": template("[TOOL_CALLS]{{ c.function.name }}[CALL_ID][ARGS]{{ c.function.arguments }}"),
+    "plain": CHATML,
+    "no_system": "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    + CHATML,
+    "xml": template("<tool_call><function={{ c.function.name }}></tool_call>"),
+}
+
+
+def tool(name, **function):
+    return {"type": "function", "function": {"name": name, **function}}
+
+
+WEATHER = {
+    "type": "object",
+    "properties": {"unit": {"enum": ["C", "</tool_call>", '}"']}, "days": {"$ref": "#/$defs/days"}},
+    "required": ["unit", "days"],
+    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 30}},
+}
+TOOLS = [tool("weather", description="查询天气", parameters=WEATHER), tool("now")]
+ASK = [{"role": "user", "content": "Hi"}]
+
+
+def make_codec(folder, source, marker_tokens=True):
+    spec = byte_tokenizer()
+    first = spec["added_tokens"][0]
+    for n, text in enumerate(TAGS + CONTROLS if marker_tokens else []):
+        spec["added_tokens"].append(first | {"id": 259 + n, "content": text, "special": text in CONTROLS})
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    config = {"eos_token": "<|im_end|>", "bos_token": "<|endoftext|>", "chat_template": source}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return TextCodec(folder)
+
+
+def form_of(codec, messages=ASK, **options):
+    return codec.prepare_chat(messages, options, read_constraint(options))[1]
+
+
+def read(codec, form, tokens, **options):
+    """What a caller gets if the model writes `tokens` and then EOS."""
+    reply = Reply(codec.encode("x"), Params.of(options), 10**6, codec, form)
+    for token in [*tokens, min(codec.eos_ids)]:
+        if not reply.finish_reason:
+            reply.append(Choice(token, 0.0, ()))
+    return reply.since(0)
+
+
+def allowed(guide):
+    return np.flatnonzero(np.unpackbits(guide.allowed(), bitorder="little")).tolist()
+
+
+def fits(codec, form, text):
+    guide = form.guide.copy()
+    for token in codec.encode(text, False):
+        if token not in allowed(guide):
+            return False
+        guide.accept(token)
+    return min(codec.eos_ids) in allowed(guide)
+
+
+def wander(codec, form, rng, liked=()):
+    """The tokens of a random whole reply. Where it may, it often takes the next step of a `liked` text."""
+    guide, tokens, plan = form.guide.copy(), [], []
+    while len(tokens) < 5000:
+        choices = allowed(guide)
+        if not plan or plan[0] not in choices:
+            plan = codec.encode(rng.choice(liked), False) if liked and rng.random() < 0.5 else []
+        token = plan.pop(0) if plan and plan[0] in choices else rng.choice(choices)
+        if token in codec.eos_ids:
+            return tokens
+        guide.accept(token)
+        tokens.append(token)
+    raise AssertionError(f"it never ended: {codec.decode(tokens[:200])!r}")
