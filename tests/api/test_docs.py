@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 SAYS = {"chat.py": "Paris", "handles.py": "STOPPED", "paged_cache.py": "8 of 8 pages are free"}
 
 
-@pytest.mark.parametrize("page", ["python.md", "lifecycle.md"])
+@pytest.mark.parametrize("page", ["python.md", "lifecycle.md", "tools.md"])
 def test_a_pages_code_runs_from_top_to_bottom(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
     assert blocks
@@ -26,7 +26,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page):
 
 def test_every_public_name_is_documented():
     text = "".join((ROOT / "docs" / page).read_text() for page in ("python.md", "lifecycle.md"))
-    names = {*spurdog.__all__, *spurdog.Options.__annotations__}
+    names = {*spurdog.__all__, *spurdog.ChatOptions.__annotations__}
     for kind in (getattr(spurdog, name) for name in spurdog.__all__):
         if isinstance(kind, type) and not issubclass(kind, dict | Exception):
             names |= {name for name in vars(kind) if not name.startswith("_")}
