@@ -111,3 +111,8 @@ def test_a_row_that_is_not_finite_is_flagged(value):
     logits = row(300).copy()
     logits[17] = value
     assert math.isnan(answer(Draw((0, 0, 0), 300, 1.0, 0.5), logits).logprob)
+
+
+def test_padding_is_never_among_a_scored_tokens_alternatives():
+    logits = np.arange(10, dtype=np.float32)
+    assert [token for token, _ in answer(Score(0, 2, 8), logits).top] == [7, 6]

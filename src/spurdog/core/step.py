@@ -92,6 +92,8 @@ class Score:
 
     token: int
     top_logprobs: int = 0
+    vocab_size: int | None = None
+    """Ids from here on are padding, and are never among the likeliest."""
 
 
 Want = Draw | Score

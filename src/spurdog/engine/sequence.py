@@ -53,7 +53,8 @@ class Sequence:
         """What is wanted of the rows before `end`."""
         top = self._params.prompt_logprobs or 0
         scores: list[Want] = [
-            Score(self.tokens[row + 1], top) for row in self.unscored[: max(0, end - self.unscored.start)]
+            Score(self.tokens[row + 1], top, self._vocab_size)
+            for row in self.unscored[: max(0, end - self.unscored.start)]
         ]
         return [*scores, self._draw()] if end == len(self.tokens) else scores
 

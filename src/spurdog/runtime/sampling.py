@@ -53,7 +53,7 @@ def answer(want: Want, logits: Row, best: int | None = None, log_total: float | 
     logprob = min(logits.item(token) - log_total, 0.0)
     if not want.top_logprobs:
         return Choice(token, logprob)
-    ids = _largest(logits, want.top_logprobs)
+    ids = _largest(logits[: want.vocab_size], want.top_logprobs)
     ranked = sorted(zip(ids.tolist(), logits[ids].tolist(), strict=True), key=lambda pair: -pair[1])
     return Choice(token, logprob, tuple((other, min(logit - log_total, 0.0)) for other, logit in ranked))
 

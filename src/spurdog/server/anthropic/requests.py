@@ -156,7 +156,8 @@ class CountTokensRequest(Templating):
             options |= {"continue_final_message": True, "add_generation_prompt": False}
         if self.tool_choice:
             options["tool_choice"] = self.tool_choice.as_option()
-            options["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
+            if self.tool_choice.disable_parallel_tool_use is not None:
+                options["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
         return messages, options
 
     def _conversation(self) -> list[dict[str, Any]]:

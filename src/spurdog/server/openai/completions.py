@@ -2,10 +2,9 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
-from spurdog import LLM, GenerationHandle, GenerationOutput, RequestError
+from spurdog import LLM, GenerationHandle, GenerationOutput
 from spurdog.server.openai.replies import TextChoice, TextLogprobs
 from spurdog.server.openai.requests import CompletionRequest
 from spurdog.server.openai.translation import OpenAITranslation, finite, token_name
@@ -78,8 +77,7 @@ class Completions(OpenAITranslation):
     def _top(self, chosen: int, value: float, alternatives: Iterable[tuple[int, float]]) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in alternatives:  # Two tokens can share a name; the likelier keeps it.
-            with suppress(RequestError):  # Padding past the tokenizer has no name.
-                top.setdefault(self._name(token), finite(logprob))
+            top.setdefault(self._name(token), finite(logprob))
         return {**top, self._name(chosen): finite(value)}
 
     def _name(self, token: int) -> str:

@@ -179,7 +179,9 @@ class ResponsesRequest(Sampling, Templating):
             "response_format": self._response_format(),
             "tools": [function_tool(**each.model_dump(exclude={"type"})) for each in functions],
             "tool_choice": choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
+            "parallel_tool_calls": self.parallel_tool_calls
+            if "parallel_tool_calls" in self.model_fields_set
+            else None,
         }
 
     def _offer(self) -> tuple[list[FunctionTool], Any]:
