@@ -15,7 +15,7 @@ def test_rope_is_read_as_transformers_reads_it(case):
     config = {key: value for key, value in TINY.items() if key != "rope_theta"} | ROPE_CASES[case]
     _, shape = identify(config)
     np.testing.assert_allclose(
-        [*shape.rope_frequencies, shape.rope_gain], REFERENCE[f"rope {case}"], rtol=1e-5
+        [*shape.ropes[0].frequencies, shape.ropes[0].gain], REFERENCE[f"rope {case}"], rtol=1e-5
     )
 
 

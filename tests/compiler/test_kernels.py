@@ -12,6 +12,7 @@ from checkpoints import VARIANTS, outlier_tensors, write_checkpoint
 from stepping import PAGES, REFERENCE, all_logits, log_softmax, running, span
 
 from spurdog.compiler.generator import compile_program
+from spurdog.compiler.layouts import INT8
 from spurdog.compiler.store import prepare
 from spurdog.compiler.targets import TARGETS, host_features
 from spurdog.core.step import Draw, Span, StepBatch
@@ -93,7 +94,7 @@ def test_outliers_overflow_nothing(tmp_path, target):
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_every_target_compiles_on_any_host(tiny_model, tmp_path, target):
     target = replace(target, machine=target.machine or "aarch64")
-    compile_program(prepare(tiny_model).manifest.shape, target, tmp_path / "p.vmfb")
+    compile_program(prepare(tiny_model).manifest.shape, INT8, target, tmp_path / "p.vmfb")
     assert b"\x7fELF" in (tmp_path / "p.vmfb").read_bytes()
 
 
@@ -102,7 +103,7 @@ def test_iree_run_module_runs_a_bundle(tiny_model, tmp_path):
     program = bundle.manifest.program
     # Token 7 at position 0 in page 0; row 0 is wanted; one tile, whose table is at word 7.
     sizes = [program.work_words * 2, program.page_bytes // 4, program.logits_words]
-    inputs = ["8xi32=7 0 0 0 0 1 7 0", *(f"{size}xi32=0" for size in sizes), *["1"] * 4]
+    inputs = ["8xi32=7 0 0 0 0 1 7 0", *(f"{size}xi32=0" for size in sizes), *["1"] * 5]
     command = [
         Path(sys.executable).with_name("iree-run-module"),
         "--device=local-task",

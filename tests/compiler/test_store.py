@@ -100,7 +100,7 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
 
 
 def test_a_full_disk_is_explained_and_leaves_no_entry(tiny_model, empty_cache, monkeypatch):
-    def fill(checkpoint, path):
+    def fill(checkpoint, layout, path):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 

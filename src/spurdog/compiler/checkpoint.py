@@ -4,15 +4,14 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from spurdog.compiler.families import identify
 from spurdog.compiler.sources import weight_files
+from spurdog.compiler.weights import Floats, Stored
 from spurdog.core.errors import ModelError
 from spurdog.core.files import read_object
 
-Floats = NDArray[np.float32]
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
@@ -31,13 +30,13 @@ class Checkpoint:
     def read(
         self,
         role: str,
-        shape: tuple[int, ...],
+        size: tuple[int, ...],
         *,
         layer: int = 0,
         part: str = "weight",
         rows: slice = slice(None),
     ) -> Floats:
-        """Some rows of the tensor that plays `role`, which must have `shape`."""
+        """Some rows of the tensor that plays `role`, which must have `size`."""
         name = f"{self._family.tensors[role].format(layer)}.{part}"
         if name not in self._homes:
             raise ModelError(
@@ -47,14 +46,20 @@ class Checkpoint:
         # Opened each time, so that the pages already read don't stay in this process.
         with safe_open(path, "numpy") as file:
             tensor = file.get_slice(name)
-            if tuple(tensor.get_shape()) != shape:
+            if tuple(tensor.get_shape()) != size:
                 raise ModelError(
-                    f"In {path}, {name} is {tensor.get_shape()}, but config.json implies {list(shape)}."
+                    f"In {path}, {name} is {tensor.get_shape()}, but config.json implies {list(size)}."
                 )
             if tensor.get_dtype() not in _FLOAT_TYPES:
                 raise ModelError(f"In {path}, {name} is {tensor.get_dtype()}. Use an unquantized checkpoint.")
-            first, last, _ = rows.indices(shape[0])
+            first, last, _ = rows.indices(size[0])
             values = np.asarray(tensor[first:last], np.float32)
         if not np.isfinite(values).all():
             raise ModelError(f"In {path}, {name} holds NaN or infinity. The checkpoint is damaged.")
         return values
+
+    def stored_bits(self, role: str, layer: int = 0) -> None:
+        return None
+
+    def read_stored(self, role: str, size: tuple[int, ...], *, layer: int, rows: slice) -> Stored:
+        raise TypeError("A checkpoint's tensors are floats.")

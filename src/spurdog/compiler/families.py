@@ -7,8 +7,8 @@ from typing import Any
 
 from spurdog.compiler.config import Config
 from spurdog.compiler.rope import read_rope
-from spurdog.core.bundle import Shape
 from spurdog.core.errors import ModelError
+from spurdog.core.shape import Rope, Shape
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,13 @@ def _llama_shape(config: Config) -> Shape:
         kv_heads=config.count("num_key_value_heads", heads),
         head_size=head_size,
         norm_eps=config.number("rms_norm_eps", 1e-6),
-        rope_frequencies=frequencies,
-        rope_gain=gain,
+        attention_scale=head_size**-0.5,
+        ropes=(Rope(frequencies, gain),),
+        layer_ropes=(0,) * config.count("num_hidden_layers"),
+        windows=(0,) * config.count("num_hidden_layers"),
         tied_embedding=config.flag("tie_word_embeddings"),
-        attention_bias=config.flag("attention_bias"),
+        qkv_bias=config.flag("attention_bias"),
+        output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
     )
 

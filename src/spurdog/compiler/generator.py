@@ -3,32 +3,38 @@
 from pathlib import Path
 
 from spurdog.compiler import layouts
-from spurdog.compiler.kernels import ends, layers
+from spurdog.compiler.kernels import ends, layers, norms
 from spurdog.compiler.kernels.attention import attention
 from spurdog.compiler.kernels.matmul import ROW_BLOCK
 from spurdog.compiler.kernels.memory import Geometry
+from spurdog.compiler.layouts import Layout
 from spurdog.compiler.mlir.kernel import Kernel
 from spurdog.compiler.mlir.module import Module
 from spurdog.compiler.mlir.values import Operand, Value
 from spurdog.compiler.targets import Target
-from spurdog.core.bundle import PARAMETER_SCOPE, Shape
+from spurdog.core.bundle import PARAMETER_SCOPE
 from spurdog.core.errors import ModelError
+from spurdog.core.shape import Shape
 
 _STACK_BYTES = 512 * 1024  # Half of what the runtime gives a worker.
 
 
-def generate(shape: Shape, target: Target) -> str:
+def generate(shape: Shape, layout: Layout, target: Target) -> str:
     """The model as MLIR."""
-    geometry, matrices = Geometry(shape, target.ops), layouts.matrices(shape)
-    sizes = dict(layouts.parameters(shape))
-    module = Module(
-        "step", ["plan", "work", "pool", "logits"], ["rows", "outputs", "tiles", "workers"], PARAMETER_SCOPE
-    )
-    rows, outputs, tiles, workers = module.sizes.values()
+    geometry, sizes = Geometry(shape, layout, target.ops), dict(layouts.parameters(shape, layout))
+    counts = ["rows", "outputs", "tiles", "workers", "context"]
+    module = Module("step", ["plan", "work", "pool", "logits"], counts, PARAMETER_SCOPE)
+    rows, outputs, tiles, workers, _ = module.sizes.values()
     some_outputs = outputs.max(1)
 
-    def load(**names: str) -> dict[str, tuple[str, str]]:
-        return {role: module.parameter(name, sizes[name]) for role, name in names.items() if name in sizes}
+    def load(kernel: Kernel, **names: str) -> dict[str, tuple[str, str]]:
+        """Those of the named parameters, and of their biases, that the kernel takes."""
+        names |= {"bias": f"{names.get('weights')}.bias", "gain_bias": f"{names.get('gain')}.bias"}
+        return {
+            role: module.parameter(name, sizes[name])
+            for role, name in names.items()
+            if role in kernel.bindings
+        }
 
     def grid(count: Value) -> tuple[Value, Value, Value]:
         blocks = count.ceil_div(ROW_BLOCK)
@@ -36,32 +42,36 @@ def generate(shape: Shape, target: Target) -> str:
 
     by_row, by_output = grid(rows), grid(some_outputs)
 
-    def linear(kernel: Kernel, weights: str, gain: str = "", layer: Operand = 0) -> None:
+    def linear(kernel: Kernel, weights: str, gain: str = "", **more: Operand) -> None:
         splits, blocks, block = by_output if "outputs" in kernel.sizes else by_row
-        parameters = load(weights=weights, bias=f"{weights}.bias", gain=gain)
-        module.dispatch(kernel, (splits, blocks), parameters, block=block, splits=splits, layer=layer)
+        parameters = load(kernel, weights=weights, gain=gain)
+        module.dispatch(kernel, (splits, blocks), parameters, block=block, splits=splits, **more)
 
-    qkv, attend = layers.qkv(geometry, matrices["qkv"]), attention(geometry)
-    gate_up = layers.gate_up(geometry, matrices["gate_up"])
-    output, down = (layers.residual(name, geometry, matrices[name]) for name in ("output", "down"))
-    norms = [f"{n}.attention_norm" for n in range(shape.layers)] + ["final_norm"]
+    def project(kernel: Kernel, layer: int, output_gain: str, gain: str) -> None:
+        linear(kernel, f"{layer}.{kernel.name}", gain)
+        if not geometry.fused_norms:
+            parameters = load(settle, gain=gain, output_gain=f"{layer}.{output_gain}")
+            module.dispatch(settle, (workers, 1), parameters, splits=workers)
 
-    module.dispatch(
-        ends.embed(geometry, matrices["embedding"]), (rows, 1), load(weights="embedding", gain=norms[0])
-    )
-    for n in range(shape.layers):
-        linear(qkv, f"{n}.qkv", layer=n)
-        module.dispatch(attend, (shape.kv_heads, tiles), {}, layer=n)
-        linear(output, f"{n}.output", gain=f"{n}.mlp_norm")
+    embed, qkv, attend = ends.embed(geometry), layers.qkv(geometry), attention(geometry)
+    gate_up, settle = layers.gate_up(geometry), norms.settle(geometry)
+    output, down = (layers.projection(name, geometry) for name in ("output", "down"))
+    gains = [f"{n}.attention_norm" for n in range(shape.layers)] + ["final_norm"]
+
+    module.dispatch(embed, (rows, 1), load(embed, weights="embedding", positions="positions", gain=gains[0]))
+    for n, (rope, window) in enumerate(zip(shape.layer_ropes, shape.windows, strict=True)):
+        linear(qkv, f"{n}.qkv", f"{n}.head_norms", layer=n, rope=rope % (len(shape.ropes) + 1))
+        module.dispatch(attend, (shape.kv_heads, tiles), {}, layer=n, window=window or shape.max_context)
+        project(output, n, "attention_output_norm", f"{n}.mlp_norm")
         linear(gate_up, f"{n}.gate_up")
-        linear(down, f"{n}.down", gain=norms[n + 1])
+        project(down, n, "mlp_output_norm", gains[n + 1])
     module.dispatch(ends.pick(geometry), (1, 1), {})
-    linear(ends.head(geometry, matrices["head"]), "embedding" if shape.tied_embedding else "head")
-    module.dispatch(ends.summarize(geometry, matrices["head"]), (some_outputs, 1), {})
+    linear(ends.head(geometry), "embedding" if shape.tied_embedding else "head")
+    module.dispatch(ends.summarize(geometry), (some_outputs, 1), {})
     return module.text()
 
 
-def compile_program(shape: Shape, target: Target, path: Path) -> None:
+def compile_program(shape: Shape, layout: Layout, target: Target, path: Path) -> None:
     from iree.compiler import tools  # Only a build needs it.
 
     flags = [
@@ -71,7 +81,7 @@ def compile_program(shape: Shape, target: Target, path: Path) -> None:
         *target.compiler_flags,
     ]
     try:
-        path.write_bytes(tools.compile_str(generate(shape, target), extra_args=flags))
+        path.write_bytes(tools.compile_str(generate(shape, layout, target), extra_args=flags))
     except tools.CompilerToolError as error:
         cause = str(error).split("Diagnostics:")[-1].strip().partition("\n")[0][:300]
         raise ModelError(f"IREE could not compile this model for {target.name}: {cause}") from error

@@ -1,123 +1,191 @@
-"""Quantizes a checkpoint into the parameter archive that `layouts` describes, in little memory."""
+"""Writes a checkpoint as the parameter archive that `layouts` describes, in little memory."""
 
-import functools
-from collections.abc import Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.compiler import archive, layouts
-from spurdog.compiler.checkpoint import Checkpoint, Floats
-from spurdog.compiler.layouts import GROUP
+from spurdog.compiler.layouts import GROUP, Layout, Matrix
 from spurdog.compiler.progress import progress
-from spurdog.core.errors import ModelError
+from spurdog.compiler.quantize import Bytes, pack_floats, pack_stored
+from spurdog.compiler.weights import Floats, Stored, Weights
+from spurdog.core.shape import Shape
 
-Bytes = NDArray[np.uint8]
-_EMBEDDING_ROWS = 4096  # Read at a time.
-_PIECE_VALUES = 1 << 16  # Quantized at a time, so that the temporaries stay in the CPU's cache.
+_TASK_VALUES = 1 << 21  # Read at a time.
+_PIECE_VALUES = 1 << 17  # Quantized at a time, so that the temporaries stay in the CPU's cache.
+_MOST_THREADS = 8
 
-
-@functools.cache
-def hadamard() -> Floats:
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < GROUP:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return matrix
+Order = NDArray[np.intp]
+"""For each place, the row or column of the source that goes there, or -1."""
 
 
-def _pad(values: Floats) -> Floats:
-    """Zeros at the end of each axis, up to whole groups."""
-    extra = [(0, -size % GROUP) for size in values.shape]
-    return np.pad(values, extra) if any(after for _, after in extra) else values
+def _in_order(size: int) -> Order:
+    return np.pad(np.arange(size), (0, -size % GROUP), constant_values=-1)
 
 
-def pack_matrix(weights: Floats) -> Bytes:
-    """[outputs, inputs] floats as blocks."""
-    weights = _pad(weights)
-    rows = GROUP * max(1, _PIECE_VALUES // (GROUP * weights.shape[1]))
-    return np.concatenate([_pack_panels(weights[at : at + rows]) for at in range(0, len(weights), rows)])
+def _by_head(shape: Shape, heads: int, rotary: bool) -> Order:
+    order = np.array(layouts.head_order(shape, rotary))
+    return np.where(order < 0, -1, order + shape.head_size * np.arange(heads)[:, None]).ravel()
 
 
-def _pack_panels(weights: Floats) -> Bytes:
-    depth = weights.shape[1] // GROUP
-    # One group to a column, so that every reduction runs along contiguous rows.
-    turned = hadamard() @ weights.reshape(-1, GROUP).T
-    squares = np.square(turned).reshape(8, 2, 2, -1)
-    # Rounding 16 values adds at most 2 to their norm.
-    by_norm = np.sqrt(squares.sum(axis=(0, 2)).max(axis=0)) / (layouts.HALF_NORM - 2.01)
-    least = np.maximum(by_norm, np.sqrt(squares.max(axis=(0, 1, 2))) / 127)
-    if not least.max() < np.finfo(np.float16).max:
-        raise ModelError(f"A weight is as large as {np.abs(weights).max():.3g}. The checkpoint is damaged.")
-    scales = least.astype(np.float16)
-    scales.view(np.uint16)[scales < least] += 1  # Rounded up, so that both limits hold.
-    turned /= np.maximum(scales.astype(np.float32), 1e-30)
-    values = (np.rint(turned, out=turned) + 128).astype(np.uint32).reshape(8, 4, -1, GROUP, depth)
-    words = values[:, 0] | values[:, 1] << 8 | values[:, 2] << 16 | values[:, 3] << 24
-    parts = (words.transpose(1, 3, 0, 2), scales.reshape(-1, GROUP, depth).transpose(0, 2, 1))
-    blocks = len(weights) // GROUP * depth
-    return np.hstack(
-        [np.ascontiguousarray(part).reshape(blocks, -1).view(np.uint8) for part in parts]
-    ).ravel()
+def _orders(shape: Shape, name: str) -> tuple[dict[str, Order], Order]:
+    """A matrix's rows, by the role that they come from, and its columns."""
+    width, hidden = _in_order(shape.width), _in_order(shape.hidden)
+    if name == "qkv":
+        counts = {"query": shape.heads, "key": shape.kv_heads, "value": shape.kv_heads}
+        parts = {role: _by_head(shape, count, role != "value") for role, count in counts.items()}
+        return {
+            role: np.concatenate(
+                [part if other == role else np.full_like(part, -1) for other, part in parts.items()]
+            )
+            for role in parts
+        }, width
+    if name == "gate_up" and shape.gated:
+        panels = hidden.reshape(-1, GROUP)
+        gaps = np.full_like(panels, -1)
+        return {"gate": np.hstack([panels, gaps]).ravel(), "up": np.hstack([gaps, panels]).ravel()}, width
+    if name == "gate_up":
+        return {"up": hidden}, width
+    if name in ("output", "down"):
+        return {name: width}, hidden if name == "down" else _by_head(shape, shape.heads, False)
+    return {name: _in_order(shape.vocab_size)}, width
+
+
+def _is_plain(order: Order) -> bool:
+    return bool((order == np.arange(len(order))).all())
+
+
+def _arranged(values: Floats, order: Order) -> Floats:
+    """Along the last axis."""
+    return values if _is_plain(order) else np.where(order < 0, np.float32(0), values[..., order])
+
+
+def exact_layout(weights: Weights) -> Layout:
+    """The smallest layout that keeps quantized weights as they are. Those that it can't keep get 8 bits."""
+    shape = weights.shape
+
+    def bits(name: str) -> int:
+        name = "embedding" if name == "head" and shape.tied_embedding else name
+        rows, columns = _orders(shape, name)
+        stored = {weights.stored_bits(role, layer) for role in rows for layer in range(shape.layers)}
+        return 4 if stored == {4} and _is_plain(columns) else 8
+
+    return layouts.plain(tuple(map(bits, layouts.MATRICES)))
 
 
 class _Packer:
-    """Rearranges the checkpoint's tensors into the parameters of `layouts.parameters`."""
+    def __init__(self, weights: Weights, layout: Layout) -> None:
+        self._weights, self._shape, self._layout = weights, weights.shape, layout
+        self._matrices = layouts.matrices(weights.shape, layout)
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._read, self._shape = checkpoint.read, checkpoint.shape
+    def tasks(self, parameter: str) -> Iterator[Callable[[], NDArray[Any]]]:
+        """Each gives the next of a parameter's bytes."""
+        *number, name = parameter.removesuffix(".bias").split(".")
+        layer, part = int(number[0]) if number else 0, "bias" if parameter.endswith(".bias") else "weight"
+        if name not in self._matrices or part == "bias":
+            yield partial(self._floats, name, layer, part)
+            return
+        matrix, (rows, columns) = self._matrices[name], _orders(self._shape, name)
+        count = GROUP * max(1, _TASK_VALUES // (GROUP * len(columns)))
+        for first in range(0, matrix.panels * GROUP, count):
+            wanted = {
+                role: (int(order.max()) + 1, order[first : first + count]) for role, order in rows.items()
+            }
+            yield partial(self._panels, matrix, layer, wanted, columns)
 
-    def pieces(self, parameter: str) -> Iterator[Bytes]:
-        *layer, role = parameter.removesuffix(".bias").split(".")
-        number, width = int(layer[0]) if layer else 0, self._shape.width
-        if role.endswith("norm"):
-            yield _pad(self._read(role, (width,), layer=number)).view(np.uint8)
-        elif role in ("embedding", "head"):
-            for at in range(0, self._shape.vocab_size, _EMBEDDING_ROWS):
-                rows = slice(at, at + _EMBEDDING_ROWS)
-                yield pack_matrix(self._read(role, (self._shape.vocab_size, width), rows=rows))
-        elif parameter.endswith(".bias"):
-            yield _pad(self._linear(role, number, "bias")).view(np.uint8)
-        else:
-            yield pack_matrix(self._linear(role, number, "weight"))
-
-    def _linear(self, role: str, layer: int, part: str) -> Floats:
+    def _floats(self, name: str, layer: int, part: str) -> Floats:
         shape = self._shape
 
-        def read(name: str, outputs: int, inputs: int) -> Floats:
-            return self._read(
-                name, (outputs, inputs) if part == "weight" else (outputs,), layer=layer, part=part
+        def read(role: str, order: Order, *outer: int) -> Floats:
+            return _arranged(
+                self._weights.read(role, (*outer, int(order.max()) + 1), layer=layer, part=part), order
             )
 
-        if role == "qkv":
-            counts = {"query": shape.heads, "key": shape.kv_heads, "value": shape.kv_heads}
-            heads = [read(name, count * shape.head_size, shape.width) for name, count in counts.items()]
-            return self._pad_heads(np.concatenate(heads))
-        if role == "output":
-            values = read(role, shape.width, shape.heads * shape.head_size)
-            return self._pad_heads(values.T).T if part == "weight" else values
-        if role == "gate_up":
-            pair = [_pad(read(name, shape.hidden, shape.width)) for name in ("gate", "up")]
-            rest = pair[0].shape[1:]
-            return np.stack([half.reshape(-1, GROUP, *rest) for half in pair], axis=1).reshape(-1, *rest)
-        return read(role, shape.width, shape.hidden)
+        if name in self._matrices:
+            biases: Floats = np.sum(
+                [read(role, order) for role, order in _orders(shape, name)[0].items()], axis=0
+            )
+            return biases
+        if name == "head_norms":
+            return np.concatenate(
+                [read(role, _by_head(shape, 1, True)) for role in ("query_norm", "key_norm")]
+            )
+        return read(name, _in_order(shape.width), *[shape.max_context] * (name == "positions"))
 
-    def _pad_heads(self, values: Floats) -> Floats:
-        half, rest = self._shape.head_size // 2, values.shape[1:]
-        if half % 16 == 0:
-            return values
-        extra = [(0, 0), (0, -half % 16)] + [(0, 0)] * len(rest)
-        return np.pad(values.reshape(-1, half, *rest), extra).reshape(-1, *rest)
+    def _panels(
+        self, matrix: Matrix, layer: int, wanted: dict[str, tuple[int, Order]], columns: Order
+    ) -> Bytes:
+        height, inputs = len(next(iter(wanted.values()))[1]), int(columns.max()) + 1
+        exact = matrix.bits < 16 and not self._layout.rotated and _is_plain(columns)
+        floats: Floats | None = None
+        stored: Stored | None = None
+        for role, (outputs, order) in wanted.items():
+            if not (places := np.flatnonzero(order >= 0)).size:
+                continue
+            first, size = int(order[places].min()), (outputs, inputs)
+            span, picks = slice(first, int(order.max()) + 1), order[places] - first
+            if exact and self._weights.stored_bits(role, layer):
+                stored = stored or Stored(
+                    np.zeros((height, inputs), np.int8), np.zeros((height, matrix.depth), np.float16)
+                )
+                source = self._weights.read_stored(role, size, layer=layer, rows=span)
+                stored.values[places], stored.scales[places] = source.values[picks], source.scales[picks]
+                continue
+            values = _arranged(self._weights.read(role, size, layer=layer, rows=span), columns)
+            if len(places) == height and _is_plain(picks):
+                floats = values
+            else:
+                floats = np.zeros((height, len(columns)), np.float32) if floats is None else floats
+                floats[places] = values if _is_plain(picks) else values[picks]
+        return self._packed(matrix, floats, stored)
+
+    def _packed(self, matrix: Matrix, floats: Floats | None, stored: Stored | None) -> Bytes:
+        found = [pack_stored(stored, matrix.bits)] if stored else []
+        if floats is not None:
+            count = GROUP * max(1, _PIECE_VALUES // (GROUP * floats.shape[1]))
+            pieces = np.split(floats, range(count, len(floats), count))
+            found.append(
+                np.concatenate([pack_floats(piece, matrix.bits, self._layout.rotated) for piece in pieces])
+            )
+        if stored and floats is not None:
+            # A panel has the rows of only one role, so each comes whole from one of the two.
+            kept = stored.scales.reshape(-1, GROUP * matrix.depth).any(axis=1, keepdims=True)
+            return np.where(kept, *(blocks.reshape(kept.size, -1) for blocks in found)).ravel()
+        return found[0]
 
 
-def write_weights(checkpoint: Checkpoint, path: Path) -> None:
-    sizes = dict(layouts.parameters(checkpoint.shape))
-    packer = _Packer(checkpoint)
-    with path.open("wb") as file, progress("Packing the weights", sum(sizes.values())) as advance:
-        header, offsets = archive.header(sizes)
+def write_weights(weights: Weights, layout: Layout, path: Path) -> None:
+    sizes = dict(layouts.parameters(weights.shape, layout))
+    header, offsets = archive.header(sizes)
+    packer, threads = _Packer(weights, layout), min(os.cpu_count() or 1, _MOST_THREADS)
+    pending: deque[tuple[str, Future[NDArray[Any]]]] = deque()
+    with (
+        path.open("wb") as file,
+        progress("Packing the weights", sum(sizes.values())) as advance,
+        ThreadPoolExecutor(threads) as pool,
+    ):
         file.write(header)
-        for name, size in sizes.items():
-            file.seek(offsets[name])
-            for piece in packer.pieces(name):
-                advance(file.write(piece.data))
-            assert file.tell() == offsets[name] + size, name
+        ends = dict(offsets)
+
+        def write_oldest() -> None:
+            name, task = pending.popleft()
+            file.seek(ends[name])
+            written = file.write(np.ascontiguousarray(task.result()).data)
+            ends[name] += written
+            advance(written)
+
+        for name in sizes:
+            for task in packer.tasks(name):
+                pending.append((name, pool.submit(task)))
+                if len(pending) > 2 * threads:
+                    write_oldest()
+        while pending:
+            write_oldest()
+    assert all(ends[name] == offsets[name] + size for name, size in sizes.items())

@@ -10,11 +10,13 @@ from pathlib import Path
 from spurdog.compiler import cache
 from spurdog.compiler.generator import compile_program
 from spurdog.compiler.kernels.memory import PAGE, Geometry
+from spurdog.compiler.layouts import Layout
 from spurdog.compiler.progress import progress
 from spurdog.compiler.targets import Target
-from spurdog.core.bundle import MANIFEST, PROGRAM, Program, Shape
+from spurdog.core.bundle import MANIFEST, PROGRAM, Program
 from spurdog.core.errors import ModelError
 from spurdog.core.files import read_object
+from spurdog.core.shape import Shape
 
 
 def _generator_digest() -> str:
@@ -41,19 +43,19 @@ def _recorded(folder: Path, key: str) -> Program | None:
     return None
 
 
-def program_for(shape: Shape, layout: str, target: Target, bundle: Path) -> tuple[Program, Path]:
+def program_for(shape: Shape, layout: Layout, target: Target, bundle: Path) -> tuple[Program, Path]:
     """The bundle's own program if it suits this machine and this version, else one from the cache."""
     iree_version = metadata.version("iree-base-runtime")
     key = cache.key_of(
-        asdict(shape), layout, repr(target), platform.machine(), iree_version, _generator_digest()
+        asdict(shape), layout.name, repr(target), platform.machine(), iree_version, _generator_digest()
     )
     if program := _recorded(bundle, key):
         return program, bundle / PROGRAM
 
     def build(folder: Path) -> None:
         with progress(f"Compiling the program for {target.name}"):
-            compile_program(shape, target, folder / PROGRAM)
-        geometry = Geometry(shape, target.ops)
+            compile_program(shape, layout, target, folder / PROGRAM)
+        geometry = Geometry(shape, layout, target.ops)
         built = Program(
             key=key,
             sha256=hashlib.sha256((folder / PROGRAM).read_bytes()).hexdigest(),
@@ -65,7 +67,7 @@ def program_for(shape: Shape, layout: str, target: Target, bundle: Path) -> tupl
             tile_rows=geometry.tile_rows,
             work_words=sum(geometry.sections.values()),
             logits_words=geometry.logits_words,
-            products_per_second=target.ops.tuning.products_per_second,
+            products_per_second=target.ops.tuning.products_per_second / (1 if geometry.quantized else 3),
         )
         (folder / MANIFEST).write_text(json.dumps({"program": asdict(built)}, indent=2))
 

@@ -10,19 +10,25 @@ from pathlib import Path
 
 from spurdog.compiler import archive, cache, layouts, sources
 from spurdog.compiler.families import identify
+from spurdog.compiler.layouts import Layout
 from spurdog.compiler.programs import program_for
 from spurdog.compiler.targets import Target, host_target
-from spurdog.core.bundle import FORMAT_VERSION, MANIFEST, PROGRAM, WEIGHTS, Bundle, Manifest, Shape
-from spurdog.core.errors import ModelError
+from spurdog.core.bundle import FORMAT_VERSION, MANIFEST, PROGRAM, WEIGHTS, Bundle, Manifest
+from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.files import read_object
+from spurdog.core.shape import Shape
 
 
 def prepare(model: str | Path, weights: str | None = None, target: Target | None = None) -> Bundle:
     """Downloads, packs and compiles whatever isn't cached. A user's own folder is never written to."""
-    folder = _packed(model, layouts.layout_for(weights))
+    folder = _packed(model, layouts.layout_for(weights or "int8"))
     shape, layout = _read_packed(folder)
+    if weights not in (None, layout.format):
+        raise ConfigError(
+            f"{folder} has {layout.format} weights. For {weights}, compile its checkpoint again."
+        )
     program, path = program_for(shape, layout, target or host_target(), folder)
-    return Bundle(Manifest(shape, layout, program), path, folder / WEIGHTS, folder)
+    return Bundle(Manifest(shape, layout.name, program), path, folder / WEIGHTS, folder)
 
 
 def export(model: str | Path, out: Path, weights: str | None = None) -> Bundle:
@@ -44,7 +50,7 @@ def export(model: str | Path, out: Path, weights: str | None = None) -> Bundle:
     return Bundle(bundle.manifest, out / PROGRAM, out / WEIGHTS, out)
 
 
-def _packed(model: str | Path, layout: str) -> Path:
+def _packed(model: str | Path, layout: Layout) -> Path:
     """A folder with the model's manifest, packed weights and text files."""
     folder = Path(os.path.expanduser(model))  # noqa: PTH111  (leaves an unknown "~name" alone)
     try:
@@ -74,12 +80,12 @@ def _stamps(folder: Path) -> list[tuple[str, int, int]]:
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
-def _from_hub(model: str, layout: str) -> Path:
+def _from_hub(model: str, layout: Layout) -> Path:
     """A plain id or a commit is looked up once, so later starts need no network. A branch is every time."""
     repository, _, revision = model.partition("@")
 
     def reference(name: str) -> Path:
-        return cache.root() / "references" / cache.key_of(name, layout)
+        return cache.root() / "references" / cache.key_of(name, layout.name)
 
     if not revision or re.fullmatch("[0-9a-f]{40}", revision):
         with contextlib.suppress(OSError, ValueError):
@@ -98,7 +104,7 @@ def _from_hub(model: str, layout: str) -> Path:
     return entry
 
 
-def _pack(folder: Path, layout: str, source: str, version: object) -> Path:
+def _pack(folder: Path, layout: Layout, source: str, version: object) -> Path:
     def build(entry: Path) -> None:
         from spurdog.compiler.checkpoint import Checkpoint
         from spurdog.compiler.packing import write_weights
@@ -106,21 +112,23 @@ def _pack(folder: Path, layout: str, source: str, version: object) -> Path:
         checkpoint = Checkpoint(folder)
         for path in sources.text_files(folder):
             shutil.copyfile(path, entry / path.name)
-        cache.require_space(entry, _weights_size(checkpoint.shape))
-        write_weights(checkpoint, entry / WEIGHTS)
+        cache.require_space(entry, _weights_size(checkpoint.shape, layout))
+        write_weights(checkpoint, layout, entry / WEIGHTS)
         fields = {
             "format_version": FORMAT_VERSION,
             "source": source,
             "shape": asdict(checkpoint.shape),
-            "layout": layout,
+            "layout": layout.name,
         }
         (entry / MANIFEST).write_text(json.dumps(fields, indent=2))
 
-    return cache.ensure(cache.root() / "weights" / cache.key_of(source, version, layout), _is_whole, build)
+    return cache.ensure(
+        cache.root() / "weights" / cache.key_of(source, version, layout.name), _is_whole, build
+    )
 
 
-def _weights_size(shape: Shape) -> int:
-    return archive.file_size(dict(layouts.parameters(shape)))
+def _weights_size(shape: Shape, layout: Layout) -> int:
+    return archive.file_size(dict(layouts.parameters(shape, layout)))
 
 
 def _is_whole(folder: Path) -> bool:
@@ -131,20 +139,19 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _read_packed(folder: Path) -> tuple[Shape, str]:
+def _read_packed(folder: Path) -> tuple[Shape, Layout]:
     path, again = folder / MANIFEST, "Copy or compile the bundle again."
     fields = read_object(path)
-    version, layout = fields.get("format_version"), fields.get("layout")
-    if type(version) is not int or not isinstance(layout, str):
+    version, name = fields.get("format_version"), fields.get("layout")
+    if type(version) is not int or not isinstance(name, str):
         raise ModelError(f"{path} is not a spurdog manifest. {again}")
-    if version > FORMAT_VERSION or layout != layouts.INT8:
+    if version > FORMAT_VERSION or not (layout := layouts.layout_named(name)):
         raise ModelError(
-            f"{folder} has format {version} and layout {layout!r}, but this spurdog reads format "
-            f"{FORMAT_VERSION} and layout {layouts.INT8!r}. Upgrade spurdog."
+            f"{folder} has format {version} and layout {name!r}, which are too new. Upgrade spurdog."
         )
     try:
         shape = Shape.from_json(fields["shape"])
-        expected = _weights_size(shape)
+        expected = _weights_size(shape, layout)
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"The shape in {path} is damaged ({error}). {again}") from error
     found = (folder / WEIGHTS).stat().st_size if (folder / WEIGHTS).is_file() else 0

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
 
-from spurdog.compiler.kernels.targets import Avx2, Avx512Vnni, KernelSet, Tuning
+from spurdog.compiler.kernels.targets import Avx2, Avx512Vnni, AvxVnni, KernelSet, Neon, Tuning
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,11 @@ _AVX2 = ("avx", "avx2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl", "avx512vnni")
 
 AVX512_VNNI = Target("avx512-vnni", Avx512Vnni(Tuning(16, 4, 8, 24, 150e9)), "x86-64-v4", _AVX512, "x86_64")
+AVX_VNNI = Target("avx-vnni", AvxVnni(Tuning(8, 3, 4, 12, 110e9)), "x86-64-v3", (*_AVX2, "avxvnni"), "x86_64")
 AVX2 = Target("avx2", Avx2(Tuning(8, 2, 4, 8, 80e9)), "x86-64-v3", _AVX2, "x86_64")
+NEON = Target("neon", Neon(Tuning(4, 2, 4, 16, 60e9)), "generic", ("dotprod",), "aarch64")
 PORTABLE = Target("portable", KernelSet(Tuning(8, 1, 2, 4, 20e9)), "generic")
-TARGETS = (AVX512_VNNI, AVX2, PORTABLE)
+TARGETS = (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)
 """Fastest first."""
 
 

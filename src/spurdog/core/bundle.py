@@ -3,7 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+
+from spurdog.core.shape import Shape
 
 FORMAT_VERSION = 1
 MANIFEST, PROGRAM, WEIGHTS = "manifest.json", "program.vmfb", "weights.irpa"
@@ -11,46 +12,12 @@ PARAMETER_SCOPE = "model"
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Everything about a model that its program depends on. A new field needs a default."""
-
-    vocab_size: int
-    max_context: int
-    layers: int
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm_eps: float
-    rope_frequencies: tuple[float, ...]
-    """Radians a position, for each rotated pair, after any scaling."""
-    rope_gain: float = 1.0
-    tied_embedding: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Shape":
-        """Raises KeyError, TypeError or ValueError on fields that no compiler wrote."""
-        shape = cls(**{**fields, "rope_frequencies": tuple(map(float, fields["rope_frequencies"]))})
-        for name, kind in cls.__annotations__.items():
-            value = getattr(shape, name)
-            if kind in (int, float, bool) and (
-                type(value) is not kind or (kind is not bool and not value > 0)
-            ):
-                raise ValueError(f"{name} is {value!r}")
-        if shape.heads % shape.kv_heads or 2 * len(shape.rope_frequencies) != shape.head_size:
-            raise ValueError("its sizes disagree")
-        return shape
-
-
-@dataclass(frozen=True)
 class Program:
     """What a VMFB was built for, and the sizes that its caller needs.
 
-    It exports `step(plan, work, pool, logits, rows, outputs, tiles, workers)`: four i32 buffers,
-    updated in place, and four i32 counts. `plan` holds, one after another:
+    It exports `step(plan, work, pool, logits, rows, outputs, tiles, workers, context)`: four i32
+    buffers, updated in place, and five i32 counts, the last being the context limit. `plan`
+    holds, one after another:
 
     - for each row, its token, its position and the page that takes its key and value;
     - for each output, its row;

@@ -23,7 +23,7 @@ def _step_cost(manifest: Manifest, threads: int) -> StepCost:
     """In multiplications, or the number that would take as long."""
     shape = manifest.shape
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    row = shape.layers * shape.width * (2 * queries + 2 * keys + 3 * shape.hidden)
+    row = shape.layers * shape.width * (2 * queries + 2 * keys + (2 + shape.gated) * shape.hidden)
     output = shape.vocab_size * shape.width
     pair, cached = shape.layers * queries * 5, shape.layers * keys * 40
     budget = max(
@@ -88,10 +88,10 @@ class BundleExecutor:
             pages[target] = pages[source]
         plan, counts = self._write_plan(batch)
         self._plan.array[: 4 * len(plan)] = np.frombuffer(plan, np.uint8)
-        arguments = rt.VmVariantList(len(self._views) + len(counts) + 1)
+        arguments = rt.VmVariantList(len(self._views) + len(counts) + 2)
         for view in self._views:
             arguments.push_ref(view)
-        for count in (*counts, self._threads):
+        for count in (*counts, self._threads, self.capabilities.max_context):
             arguments.push_int(count)
         self._context.invoke(self._function, arguments, rt.VmVariantList(len(self._views)))
         return self._logits.array.view(np.float32).reshape(_MAX_OUTPUTS, -1)[: counts[1]]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from spurdog.compiler.kernels.memory import LINE, PAGE, Geometry, Slot, Step
-from spurdog.compiler.kernels.numerics import TINY, exp2, nearest
+from spurdog.compiler.kernels.numerics import LOG2_E, TINY, capped, exp2, nearest
 from spurdog.compiler.layouts import GROUP
 from spurdog.compiler.mlir.kernel import Kernel, Variable
 from spurdog.compiler.mlir.values import Type, Value, fma, join
@@ -16,7 +16,7 @@ _LOWEST = -1e30
 
 def attention(geometry: Geometry) -> Kernel:
     """Key-value head `x` for the rows of tile `y`."""
-    k = Kernel("attention", ["work", "plan", "pool"], ["rows", "outputs", "layer"])
+    k = Kernel("attention", ["work", "plan", "pool"], ["rows", "outputs", "layer", "window"])
     _Attention(k, geometry).write()
     return k
 
@@ -53,8 +53,10 @@ class _Attention:
             (self._total + query).store(k.zeros("f32"))
             (self._mixed + query * geometry.head_size).store(k.zeros("f32", geometry.head_size))
 
-        with k.loop(0, self._pages, _CHUNK_PAGES) as first_page:
-            pages = (self._pages - first_page).min(_CHUNK_PAGES)
+        first_seen = (self._first_position + 1 - k.size("window")).max(0) // PAGE
+        with k.loop(first_seen - first_seen % _CHUNK_PAGES, self._pages, _CHUNK_PAGES) as chunk:
+            first_page = chunk.max(first_seen)
+            pages = self._pages.min(chunk + _CHUNK_PAGES) - first_page
             with k.loop(0, pages) as page:
                 self._score_page(first_page, page)
             with k.loop(0, self._count) as query:
@@ -68,7 +70,7 @@ class _Attention:
             )
             mixed = (self._mixed + query * geometry.head_size + part * GROUP).load(GROUP)
             record = self._step.record("inner", row, head * geometry.head_groups + part)
-            self._step.quantize(record, mixed * (1 / (self._total + query).load()))
+            self._step.encode(record, mixed * (1 / (self._total + query).load()))
 
     def _slot(self, page: Value) -> Slot:
         return Slot(self._k, self._geometry, (self._table + page).index(), self._k.x)
@@ -109,7 +111,11 @@ class _Attention:
             for q, (query, row) in enumerate(zip(queries, totals, strict=True)):
                 dots = join([total.value for total in row]).to("f32")
                 scores = dots * slot.key_scales.load(PAGE) * (query + geometry.head_words).view("f32").load()
+                if cap := geometry.shape.attention_cap:
+                    scores = capped(scores, cap * LOG2_E)
                 seen = self._first_position + (first + q) // geometry.share + 1
+                if any(geometry.shape.windows):
+                    scores = scores.where(positions >= (seen - k.size("window")).to("i32"), -math.inf)
                 at = self._scores + (first + q) * _CHUNK + page * PAGE
                 at.store(scores.where(positions < seen.to("i32"), -math.inf))
 

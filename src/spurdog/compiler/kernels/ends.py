@@ -3,44 +3,67 @@
 import math
 
 from spurdog.compiler.kernels.layers import linear_kernel
-from spurdog.compiler.kernels.matmul import BLOCK_WORDS, Product
-from spurdog.compiler.kernels.memory import RECORD, Geometry, Step
-from spurdog.compiler.kernels.numerics import LOG2_E, cos_sin, exp2, hadamard
-from spurdog.compiler.layouts import BLOCK_VALUES, GROUP, Matrix
-from spurdog.compiler.mlir.kernel import Kernel, Variable
-from spurdog.compiler.mlir.values import Type, Value
+from spurdog.compiler.kernels.matmul import Product
+from spurdog.compiler.kernels.memory import Geometry, Step, within
+from spurdog.compiler.kernels.norms import norm_bindings, normalize
+from spurdog.compiler.kernels.numerics import LOG2_E, capped, cos_sin, exp2, hadamard
+from spurdog.compiler.layouts import GROUP
+from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
+from spurdog.compiler.mlir.values import Type, Value, join
+from spurdog.core.shape import Rope
 
 
-def embed(geometry: Geometry, matrix: Matrix) -> Kernel:
-    """Row `x`: unpacks its token's embedding, and works out the rotation for its position."""
-    k = Kernel("embed", ["work", "weights", "gain", "plan"], ["rows"])
-    shape, step, row = geometry.shape, Step(k, geometry), k.x
+def embed(geometry: Geometry) -> Kernel:
+    """Row `x`: unpacks its token's embedding, and works out the rotations for its position."""
+    shape, matrix = geometry.shape, geometry.matrices["embedding"]
+    bindings = ["work", "weights", "plan", *norm_bindings(geometry), *["positions"] * shape.learned_positions]
+    k = Kernel("embed", bindings, ["rows", "context"])
+    step, row = Step(k, geometry), k.x
     panel, column = step.token(row) // GROUP, step.token(row) % GROUP
-    gathered = k.scratch("i32", GROUP // 4)
     with k.loop(0, matrix.depth) as group:
-        block = k.view("weights", "i32") + (panel * matrix.depth + group) * BLOCK_WORDS
-        for word in range(GROUP // 4):
-            (gathered + word).store((block + column + word * GROUP).load())
-        quantized = gathered.load(GROUP // 4).bitcast("i8").to("i32", unsigned=True) - 128
-        scale = ((block + BLOCK_VALUES // 4).view("f16") + column).load().to("f32")
-        values = hadamard(quantized.to("f32")) * (scale * (1 / GROUP))
-        step.set_residual(row, group, _before(k, group, shape.width, values, 0))
+        block = k.view("weights", "i32") + (panel * matrix.depth + group) * matrix.block_words
+        values = _unpack(k, geometry, block, column) * shape.embedding_scale
+        if shape.learned_positions:
+            values += (k.view("positions", "f32") + (step.position(row) * matrix.depth + group) * GROUP).load(
+                GROUP
+            )
+        step.residual(row, group).store(within(k, group, shape.width, values, 0))
+    normalize(k, geometry, row)
 
-    pairs = geometry.head_size // 2
-    frequencies = shape.rope_frequencies + (0.0,) * (pairs - len(shape.rope_frequencies))
-    position = step.position(row).to("i32").to("f32")
-    for at in range(0, pairs, 16):
-        angles = k.constant(frequencies[at : at + 16], Type("f32", 16)) * position
-        for offset, wave in zip((0, pairs), cos_sin(angles), strict=True):
-            (step.rope(row) + (at + offset)).store(wave * shape.rope_gain)
+    ropes = [*shape.ropes, *[Rope(())] * (bool(shape.ropes) and -1 in shape.layer_ropes)]
+    for table, rope in enumerate(ropes):
+        _write_rope(k, geometry, rope, step.position(row), step.rope(row, table))
     return k
 
 
-def _before(k: Kernel, group: Value, size: int, values: Value, padding: float) -> Value:
-    """A group of a row that is `size` long, with `padding` past the row's end."""
-    if size % GROUP == 0:
-        return values
-    return values.where(k.iota(GROUP) + (group * GROUP).to("i32") < size, padding)
+def _unpack(k: Kernel, geometry: Geometry, block: Pointer, column: Value) -> Value:
+    """One output's 32 weights."""
+    matrix = geometry.matrices["embedding"]
+    words = join([(block + column + word * GROUP).load(1) for word in range(matrix.bits)])
+    if matrix.bits == 16:
+        return (words.bitcast("i16").to("i32") << 16).bitcast("f32")
+    if matrix.bits == 4:
+        words = (words & 0x0F0F0F0F).shuffle([0, 4, 1, 5, 2, 6, 3, 7], words >> 4 & 0x0F0F0F0F)
+    values = (words.bitcast("i8").to("i32", unsigned=True) - (1 << matrix.bits - 1)).to("f32")
+    scale = ((block + matrix.value_words).view("f16") + column).load().to("f32")
+    return hadamard(values) * (scale * (1 / GROUP)) if geometry.layout.rotated else values * scale
+
+
+def _write_rope(k: Kernel, geometry: Geometry, rope: Rope, position: Value, table: Pointer) -> None:
+    pairs = geometry.head_size // 2
+    for at in range(0, pairs, 16):
+
+        def part(numbers: tuple[float, ...], rest: float, at: int = at) -> Value:
+            return k.constant((*numbers, *[rest] * pairs)[at : at + 16], Type("f32", 16))
+
+        frequencies = part(rope.frequencies, 0)
+        if rope.long_frequencies:
+            frequencies = part(rope.long_frequencies, 0).where(
+                k.size("context") > rope.long_after, frequencies
+            )
+        waves = cos_sin(frequencies * position.to("i32").to("f32"))
+        for offset, wave in zip((0, pairs), waves, strict=True):
+            (table + (at + offset)).store(wave * part((rope.gain,) * len(rope.frequencies), 1))
 
 
 def pick(geometry: Geometry) -> Kernel:
@@ -52,24 +75,29 @@ def pick(geometry: Geometry) -> Kernel:
             step.record("normed", step.output_row(output), group),
             step.record("inner", output, group),
         )
-        for word in range(RECORD):
+        for word in range(geometry.record_words):
             (target + word).store((source + word).load())
     return k
 
 
-def head(geometry: Geometry, matrix: Matrix) -> Kernel:
+def head(geometry: Geometry) -> Kernel:
+    shape, matrix = geometry.shape, geometry.matrices["head"]
     k = linear_kernel("head", matrix, ["logits"], ["outputs"])
     product = Product(k, geometry, matrix, "inner", k.size("outputs"), normed=True)
     with product.strips(1) as group, product.rows() as (row, (values,)):
         at = k.view("logits", "f32") + row * geometry.logits_words + group * GROUP
-        at.store(_before(k, group, geometry.shape.vocab_size, values, -math.inf))
+        logits = capped(values, shape.logit_cap) if shape.logit_cap else values
+        at.store(within(k, group, shape.vocab_size, logits, -math.inf))
     return k
 
 
-def summarize(geometry: Geometry, matrix: Matrix) -> Kernel:
+def summarize(geometry: Geometry) -> Kernel:
     """Output `x`: finds its first best token and its normalizer, which is all that greedy decoding reads."""
     k = Kernel("summarize", ["logits"], ["outputs"])
-    logits, end = k.view("logits", "f32") + k.x * geometry.logits_words, matrix.panels * GROUP
+    logits, end = (
+        k.view("logits", "f32") + k.x * geometry.logits_words,
+        geometry.matrices["head"].panels * GROUP,
+    )
     with k.when(k.x < k.size("outputs")):
         peaks = Variable(logits.load(GROUP))
         with k.loop(GROUP, end, GROUP) as at:

@@ -5,7 +5,7 @@ from functools import reduce
 
 from spurdog.compiler.kernels.matmul import Product
 from spurdog.compiler.kernels.memory import PAGE, Geometry, Slot
-from spurdog.compiler.kernels.numerics import LOG2_E, TINY, nearest, silu
+from spurdog.compiler.kernels.numerics import LOG2_E, TINY, activate, nearest
 from spurdog.compiler.layouts import GROUP, Matrix
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Value, fma
@@ -19,10 +19,11 @@ def linear_kernel(name: str, matrix: Matrix, bindings: Sequence[str], sizes: Seq
     return Kernel(name, ["work", *weights, *bindings], ["rows", "block", "splits", *sizes])
 
 
-def qkv(geometry: Geometry, matrix: Matrix) -> Kernel:
+def qkv(geometry: Geometry) -> Kernel:
     """A strip is one head. It is rotated and quantized, then kept as a query or written to the cache."""
-    k = linear_kernel("qkv", matrix, ["plan", "pool"], ["layer"])
-    heads, kv_heads = geometry.shape.heads, geometry.shape.kv_heads
+    shape, matrix = geometry.shape, geometry.matrices["qkv"]
+    k = linear_kernel("qkv", matrix, ["plan", "pool", *["gain"] * shape.head_norms], ["layer", "rope"])
+    heads, kv_heads = shape.heads, shape.kv_heads
     product = Product(k, geometry, matrix, "normed", k.size("rows"), normed=True)
     step, staged = product.step, k.scratch("i32", geometry.head_size)
 
@@ -30,26 +31,31 @@ def qkv(geometry: Geometry, matrix: Matrix) -> Kernel:
         parts = [part for panel in panels for part in panel.split(_HALF)]
         place = step.position(row) % PAGE
         with k.when(head < heads + kv_heads):
-            turned = _rotate(parts, step.rope(row))
+            turned = parts
+            if shape.head_norms:
+                factor = 1 / (_squares(parts) / shape.head_size + shape.norm_eps).math("sqrt")
+                gains = k.view("gain", "f32") + (head // heads) * geometry.head_size
+                turned = [part * factor * (gains + n * _HALF).load(_HALF) for n, part in enumerate(parts)]
+            if shape.ropes:
+                turned = _rotate(turned, step.rope(row, k.size("rope")))
             # Unit vectors keep every dot product of a query and a key within 31 bits.
-            squares = reduce(Value.__add__, [part * part for part in turned])
-            scale = squares.sum().math("sqrt").max(TINY) * (1 / _I16)
+            scale = _squares(turned).math("sqrt").max(TINY) * (1 / _I16)
             pairs = [nearest(part, 1 / scale).to("i16").bitcast("i32") for part in turned]
             with k.when(head < heads):
                 query = step.query(row, head // geometry.share) + head % geometry.share * geometry.query_words
-                _store_all(query, pairs)
-                softmax_scale = geometry.shape.head_size**-0.5 * LOG2_E
+                query.store_all(pairs)
+                softmax_scale = shape.attention_scale * LOG2_E
                 (query + geometry.head_words).view("f32").store(scale * softmax_scale)
             with k.when(head >= heads):
                 slot = Slot(k, geometry, step.page(row), head - heads)
-                _store_all(staged, pairs)
+                staged.store_all(pairs)
                 for pair in range(geometry.head_words):
                     (slot.keys + place + pair * PAGE).store((staged + pair).load())
                 (slot.key_scales + place).store(scale)
         with k.when(head >= heads + kv_heads):
             slot = Slot(k, geometry, step.page(row), head - (heads + kv_heads))
             scale = reduce(Value.max, map(abs, parts)).highest().max(TINY) * (1 / _I16)
-            _store_all(staged, [nearest(part, 1 / scale) for part in parts])
+            staged.store_all([nearest(part, 1 / scale) for part in parts])
             # Halves of words, since another workgroup may be writing the token beside this one.
             values = (slot.values + place // 2 * geometry.head_size).view("i16") + place % 2
             for dimension in range(geometry.head_size):
@@ -58,9 +64,8 @@ def qkv(geometry: Geometry, matrix: Matrix) -> Kernel:
     return k
 
 
-def _store_all(start: Pointer, vectors: Sequence[Value]) -> None:
-    for number, vector in enumerate(vectors):
-        (start + number * vector.lanes).store(vector)
+def _squares(parts: Sequence[Value]) -> Value:
+    return reduce(Value.__add__, [part * part for part in parts]).sum()
 
 
 def _rotate(parts: Sequence[Value], rope: Pointer) -> list[Value]:
@@ -73,20 +78,28 @@ def _rotate(parts: Sequence[Value], rope: Pointer) -> list[Value]:
     return low + high
 
 
-def gate_up(geometry: Geometry, matrix: Matrix) -> Kernel:
-    """A strip is a gate panel and its up panel, which make one group of the next input."""
+def gate_up(geometry: Geometry) -> Kernel:
+    """A strip is a gate panel and its up panel, or an up panel alone. It makes a group of the next input."""
+    shape, matrix = geometry.shape, geometry.matrices["gate_up"]
     k = linear_kernel("gate_up", matrix, [])
     product = Product(k, geometry, matrix, "normed", k.size("rows"), normed=True)
-    with product.strips(2) as group, product.rows() as (row, (gate, up)):
-        product.step.quantize(product.step.record("inner", row, group), silu(gate) * up)
+    with product.strips(1 + shape.gated) as group, product.rows() as (row, (first, *others)):
+        values = reduce(Value.__mul__, others, activate(shape.activation, first))
+        product.step.encode(product.step.record("inner", row, group), values)
     return k
 
 
-def residual(name: str, geometry: Geometry, matrix: Matrix) -> Kernel:
-    """Adds a projection to the residual stream, and prepares the norm that follows."""
-    k = linear_kernel(name, matrix, ["gain"])
+def projection(name: str, geometry: Geometry) -> Kernel:
+    """Where norms are fused, it adds its result to the residual stream and begins the norm that follows."""
+    matrix = geometry.matrices[name]
+    k = linear_kernel(name, matrix, ["gain"] * geometry.fused_norms)
     product = Product(k, geometry, matrix, "inner", k.size("rows"), normed=False)
     step = product.step
     with product.strips(1) as group, product.rows() as (row, (values,)):
-        step.set_residual(row, group, step.residual(row, group).load(GROUP) + values)
+        if geometry.fused_norms:
+            values += step.residual(row, group).load(GROUP)
+            step.residual(row, group).store(values)
+            step.begin_norm(row, group, values)
+        else:
+            step.projection(row, group).store(values)
     return k

@@ -1,18 +1,17 @@
-"""The int8 matrix product under every linear layer."""
+"""The matrix product under every linear layer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spurdog.compiler.kernels.memory import FIRST_TOTAL, LINE, RECORD, SCALE, SQUARES, Geometry, Step
-from spurdog.compiler.layouts import BLOCK_BYTES, BLOCK_VALUES, GROUP, Matrix
+from spurdog.compiler.kernels.memory import FIRST_TOTAL, LINE, SCALE, Geometry, Step
+from spurdog.compiler.layouts import GROUP, Matrix
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Value, fma
 
 ROW_BLOCK = 64
 """The most rows in one workgroup."""
-BLOCK_WORDS = BLOCK_BYTES // 4
-_BLOCK_LINES = BLOCK_WORDS // LINE
-_PREFETCH_BLOCKS = 3
+_PREFETCH_WORDS = 816
+_LINES_A_TILE = 2
 
 
 class Product:
@@ -30,7 +29,7 @@ class Product:
         self.step = Step(k, geometry)
         self._first = k.y * k.size("block")
         self._count = (count - self._first).min(k.size("block"))
-        self._factors = self._norm_factors() if normed else None
+        self._factors = self._norm_factors() if normed and not geometry.shape.layer_norm else None
 
     def _norm_factors(self) -> Pointer:
         k, shape = self._k, self._geometry.shape
@@ -39,7 +38,7 @@ class Product:
             total = Variable(k.zeros("f32"))
             with k.loop(0, self._matrix.depth) as group:
                 record = self.step.record(self._source, self._first + row, group)
-                total.value += (record + SQUARES).view("f32").load()
+                total.value += self.step.squares(record).load()
             (factors + row).store(1 / (total.value / shape.width + shape.norm_eps).math("sqrt"))
         return factors
 
@@ -68,41 +67,76 @@ class Product:
             yield self._first + row, outputs
 
     def _multiply(self, panel: Value, sums: Pointer) -> None:
-        k, depth, height = self._k, self._matrix.depth, self._geometry.ops.tuning.rows_at_once
+        k, matrix, height = self._k, self._matrix, self._geometry.ops.tuning.rows_at_once
         with k.loop(0, self._count) as row:
             (sums + row * GROUP).store(k.zeros("f32", GROUP))
-        tiled = self._count - self._count % height
-        # A burst of prefetches would stall on the few miss buffers, so each tile issues its share.
-        share = k.lift(_BLOCK_LINES).ceil_div((self._count // height).max(1))
-        with k.loop(0, depth) as group:
-            block = k.view("weights", "i32") + (panel * depth + group) * BLOCK_WORDS
-            ahead = block + _PREFETCH_BLOCKS * BLOCK_WORDS
-            records = self.step.record(self._source, self._first, group)
-            scales = (block + BLOCK_VALUES // 4).load(GROUP // 2).bitcast("f16").to("f32")
-            with k.when(tiled.equals(0)):
-                for line in range(_BLOCK_LINES):
-                    (ahead + line * LINE).prefetch()
-            with k.loop(0, tiled, height) as row:
-                done = row // height * share
-                with k.loop(done, (done + share).min(_BLOCK_LINES)) as number:
-                    (ahead + number * LINE).prefetch()
-                self._tile(block, scales, records + row * RECORD, sums + row * GROUP, height)
-            with k.loop(tiled, self._count) as row:
-                self._tile(block, scales, records + row * RECORD, sums + row * GROUP, 1)
+        tiles = self._count // height
+        with k.loop(0, matrix.depth) as group:
+            block = k.view("weights", "i32") + (panel * matrix.depth + group) * matrix.block_words
+            ahead, records = block + _PREFETCH_WORDS, self.step.record(self._source, self._first, group)
 
-    def _tile(self, block: Pointer, scales: Value, records: Pointer, sums: Pointer, height: int) -> None:
-        ops = self._geometry.ops
-        lanes = ops.tuning.lanes
-        columns, rows = range(0, GROUP, lanes), [records + r * RECORD for r in range(height)]
-        totals = [[(record + FIRST_TOTAL).load().splat(lanes)] * len(columns) for record in rows]
+            # A burst of prefetches stalls on the few miss buffers, so each tile issues some.
+            with k.when(tiles.equals(0)):
+                for word in range(0, matrix.block_words, LINE):
+                    (ahead + word).prefetch()
+            with k.when(tiles > 0), k.loop(tiles * (_LINES_A_TILE * LINE), matrix.block_words, LINE) as at:
+                (ahead + at).prefetch()
+            with k.loop(0, tiles) as number:
+                for line in range(_LINES_A_TILE):
+                    (ahead + number * (_LINES_A_TILE * LINE) + line * LINE).prefetch()
+                self._tile(block, records, sums, number * height, height)
+            with k.loop(tiles * height, self._count) as row:
+                self._tile(block, records, sums, row, 1)
+
+    def _tile(self, block: Pointer, records: Pointer, sums: Pointer, first: Value, height: int) -> None:
+        words = self._geometry.record_words
+        rows = [records + first * words + r * words for r in range(height)]
+        (self._float_tile if self._matrix.bits == 16 else self._integer_tile)(
+            block, rows, sums + first * GROUP
+        )
+
+    def _integer_tile(self, block: Pointer, rows: list[Pointer], sums: Pointer) -> None:
+        bits = self._matrix.bits
+        ops = self._geometry.ops_for(bits)
+        lanes, signed = ops.tuning.lanes, bits == 8 and ops.signed_bytes
+        columns = range(0, GROUP, lanes)
+        scales = (block + self._matrix.value_words).load(GROUP // 2).bitcast("f16").to("f32").split(lanes)
+        firsts = [self._k.zeros("i32") if signed else (record + FIRST_TOTAL[bits]).load() for record in rows]
+        totals = [[first.splat(lanes)] * len(columns) for first in firsts]
         for step in range(GROUP // 4):
             inputs = [(record + step).load().splat(lanes) for record in rows]
             for c, column in enumerate(columns):
-                weights = (block + (step * GROUP + column)).load(lanes)
-                for r in range(height):
-                    totals[r][c] = ops.byte_dot(totals[r][c], weights, inputs[r])
-        for r, record in enumerate(rows):
-            scale = (record + SCALE).view("f32").load()
-            for column, total, weight_scale in zip(columns, totals[r], scales.split(lanes), strict=True):
-                at = sums + (r * GROUP + column)
-                at.store(fma(ops.byte_total(total).to("f32") * weight_scale, scale, at.load(lanes)))
+                weights = (block + (step * bits // 8 * GROUP + column)).load(lanes)
+                if bits == 4:
+                    weights = (weights >> 4 if step % 2 else weights) & 0x0F0F0F0F
+                elif signed:
+                    weights = weights ^ -0x7F7F7F80
+                for row, given in zip(totals, inputs, strict=True):
+                    row[c] = ops.byte_dot(row[c], weights, given)
+        # Every load comes before the first store, which might alias them for all that LLVM knows.
+        results = [
+            fma(
+                ops.byte_total(total).to("f32") * weight_scale,
+                scale,
+                (sums + (r * GROUP + column)).load(lanes),
+            )
+            for r, scale in enumerate([(record + SCALE).view("f32").load() for record in rows])
+            for column, total, weight_scale in zip(columns, totals[r], scales, strict=True)
+        ]
+        sums.store_all(results)
+
+    def _float_tile(self, block: Pointer, rows: list[Pointer], sums: Pointer) -> None:
+        k, lanes = self._k, self._geometry.ops.tuning.lanes
+        totals = [[Variable(k.zeros("f32", lanes)) for _ in range(0, GROUP, lanes)] for _ in rows]
+        # A loop, or LLVM would widen the whole block once and spill it.
+        with k.loop(0, GROUP // 2, 2) as start:
+            for step in range(2):
+                pairs = (block + start * GROUP + step * GROUP).load(GROUP).split(lanes)
+                for half in range(2):
+                    inputs = [(record.view("f32") + start * 2 + (2 * step + half)).load() for record in rows]
+                    for c, pair in enumerate(pairs):
+                        weights = (pair & -0x10000 if half else pair << 16).bitcast("f32")
+                        for row, given in zip(totals, inputs, strict=True):
+                            row[c].value = fma(weights, given, row[c].value)
+        flat = [total.value for row in totals for total in row]
+        sums.store_all([(sums + n * lanes).load(lanes) + total for n, total in enumerate(flat)])

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 
 from spurdog.compiler import layouts
 from spurdog.compiler.kernels.numerics import TINY, hadamard, nearest
 from spurdog.compiler.kernels.targets import KernelSet
-from spurdog.compiler.layouts import GROUP
+from spurdog.compiler.layouts import GROUP, Layout, Matrix
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Operand, Value
-from spurdog.core.bundle import Shape
+from spurdog.core.shape import Shape
 
 PAGE = 16
 """Tokens in a page of the cache."""
@@ -17,8 +18,11 @@ LINE = 16
 """Words in a cache line."""
 _TILE_QUERIES = 48
 
-# A group of one row's activations is a record: eight words of int8 values, then these.
-SCALE, FIRST_TOTAL, SQUARES, RECORD = 8, 9, 10, 11
+# A group of one row's activations is a record, whose last word is the sum of squares that its norm needs.
+# With bf16 weights the rest are the f32 values. Otherwise they are eight words of int8, then these.
+SCALE = 8
+FIRST_TOTAL = MappingProxyType({8: 9, 4: 10})
+"""By the bits of the weights that will read it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,27 @@ class Geometry:
     """A model's shape as one kernel set pads and tiles it."""
 
     shape: Shape
+    layout: Layout
     ops: KernelSet
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        return layouts.matrices(self.shape, self.layout)
+
+    def ops_for(self, bits: int) -> KernelSet:
+        return self.ops.unbounded if bits == 8 and not self.layout.rotated else self.ops
+
+    @property
+    def quantized(self) -> bool:
+        return 16 not in self.layout.bits
+
+    @property
+    def record_words(self) -> int:
+        return max(FIRST_TOTAL[bits] for bits in self.layout.bits) + 2 if self.quantized else GROUP + 1
+
+    @property
+    def fused_norms(self) -> bool:
+        return not (self.shape.layer_norm or self.shape.output_norms)
 
     @property
     def width_groups(self) -> int:
@@ -77,9 +101,10 @@ class Geometry:
         inner = max(self.shape.heads * self.head_groups, layouts.groups(self.shape.hidden), self.width_groups)
         sizes = {
             "residual": self.width_groups * GROUP,
-            "rope": self.head_size,
-            "normed": self.width_groups * RECORD,
-            "inner": inner * RECORD,
+            "projection": 0 if self.fused_norms else self.width_groups * GROUP,
+            "rope": self.head_size * (len(self.shape.ropes) + (-1 in self.shape.layer_ropes)),
+            "normed": self.width_groups * self.record_words,
+            "inner": inner * self.record_words,
             "queries": self.shape.heads * self.query_words,
         }
         return {name: -(-size // LINE) * LINE for name, size in sizes.items()}
@@ -137,9 +162,13 @@ class Step:
     def residual(self, row: Value, group: Value) -> Pointer:
         return self._section("residual", "f32") + (self._pitch * group + row) * GROUP
 
-    def rope(self, row: Value) -> Pointer:
-        """Cosines, then sines."""
-        return self._section("rope", "f32") + row * self._geometry.head_size
+    def projection(self, row: Value, group: Value) -> Pointer:
+        """What is about to join the residual stream, where a norm can't be fused."""
+        return self._section("projection", "f32") + (self._pitch * group + row) * GROUP
+
+    def rope(self, row: Value, table: Operand) -> Pointer:
+        """Cosines, then sines. The table after the model's own turns nothing."""
+        return self._section("rope", "f32") + (self._pitch * table + row) * self._geometry.head_size
 
     def query(self, row: Value, kv_head: Value) -> Pointer:
         """The row's first query on that head. Its others, and the next rows', follow."""
@@ -148,20 +177,37 @@ class Step:
 
     def record(self, section: str, row: Value, group: Operand) -> Pointer:
         """The next row's record follows."""
-        return self._section(section, "i32") + (self._pitch * group + row) * RECORD
+        return self._section(section, "i32") + (self._pitch * group + row) * self._geometry.record_words
 
-    def quantize(self, record: Pointer, values: Value) -> None:
-        ops, turned = self._geometry.ops, hadamard(values)
-        scale = ops.activation_scale(turned).max(TINY)
+    def squares(self, record: Pointer) -> Pointer:
+        return (record + (self._geometry.record_words - 1)).view("f32")
+
+    def encode(self, record: Pointer, values: Value) -> None:
+        """Stores a group of activations as a product will read it."""
+        geometry = self._geometry
+        if not geometry.quantized:
+            record.view("f32").store(values)
+            return
+        turned = hadamard(values) if geometry.layout.rotated else values
+        scale = geometry.ops_for(8).activation_scale(turned).max(TINY)
         quantized = nearest(turned, 1 / scale)
         record.store(quantized.to("i8").bitcast("i32"))
-        # The weights were transformed too, which makes each product 32 times too large.
-        (record + SCALE).view("f32").store(scale * (1 / GROUP))
-        (record + FIRST_TOTAL).store(ops.first_total(quantized))
+        # If the weights were transformed too, each product is 32 times too large.
+        (record + SCALE).view("f32").store(scale * (1 / GROUP) if geometry.layout.rotated else scale)
+        for bits in sorted(set(geometry.layout.bits)):
+            ops = geometry.ops_for(bits)
+            if not (bits == 8 and ops.signed_bytes):
+                (record + FIRST_TOTAL[bits]).store(ops.first_total(quantized, 1 << bits - 1))
 
-    def set_residual(self, row: Value, group: Value, values: Value) -> None:
-        """Also does the next RMSNorm, all but the row's factor, which its reader applies."""
-        self.residual(row, group).store(values)
+    def begin_norm(self, row: Value, group: Value, values: Value) -> None:
+        """Does an RMS norm, all but the row's factor, which its reader applies."""
         record = self.record("normed", row, group)
-        self.quantize(record, values * (self._k.view("gain", "f32") + group * GROUP).load(GROUP))
-        (record + SQUARES).view("f32").store((values * values).sum())
+        self.encode(record, values * (self._k.view("gain", "f32") + group * GROUP).load(GROUP))
+        self.squares(record).store((values * values).sum())
+
+
+def within(k: Kernel, group: Value, size: int, values: Value, padding: float) -> Value:
+    """A group of a row that is `size` long, with `padding` past the row's end."""
+    if size % GROUP == 0:
+        return values
+    return values.where(k.iota(GROUP) + (group * GROUP).to("i32") < size, padding)

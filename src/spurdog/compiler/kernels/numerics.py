@@ -11,6 +11,8 @@ TINY = 1e-18  # Stands in for a scale of zero. Its square is still a normal f32.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # 2**x - 1 = x * polynomial(x) on [-1/2, 1/2], to 2e-7, highest power first.
 _EXP2 = (1.3276471e-3, 9.6755413e-3, 5.5507133e-2, 2.4022120e-1, 6.9314697e-1)
+# The normal distribution's tail over its density, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+_TAIL_SLOPE, _TAIL = 0.2316419, (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
 
 
 def nearest(values: Value, times: Operand) -> Value:
@@ -23,14 +25,35 @@ def exp2(x: Value) -> Value:
     x = x.max(-127)
     shifted = x + (_ROUNDER + 127)
     fraction = x - (shifted - (_ROUNDER + 127))
-    power = x.block.lift(_EXP2[0], x.type)
-    for coefficient in (*_EXP2[1:], 1.0):
-        power = fma(power, fraction, coefficient)
-    return power * (shifted.bitcast("i32") << 23).bitcast("f32")
+    return _polynomial(fraction, (*_EXP2, 1.0)) * (shifted.bitcast("i32") << 23).bitcast("f32")
 
 
-def silu(x: Value) -> Value:
-    return x / (exp2((x * -LOG2_E).min(126)) + 1)
+def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+    total = x.block.lift(coefficients[0], x.type)
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _gated(x: Value, gate: Value, steepness: float) -> Value:
+    """x * sigmoid(steepness * gate)."""
+    return x / (exp2((gate * (-LOG2_E * steepness)).min(126)) + 1)
+
+
+def activate(name: str, x: Value) -> Value:
+    if name == "silu":
+        return _gated(x, x, 1)
+    if name == "gelu_tanh":
+        return _gated(x, fma(x * x, 0.044715, 1) * x, math.sqrt(8 / math.pi))
+    t = 1 / fma(abs(x), _TAIL_SLOPE, 1)
+    tail = _polynomial(t, (*_TAIL, 0)) * exp2(x * x * (-LOG2_E / 2)) * (1 / math.sqrt(math.tau))
+    return x.max(0) - abs(x) * tail
+
+
+def capped(x: Value, cap: float) -> Value:
+    """cap * tanh(x / cap)."""
+    grown = exp2((x * (2 * LOG2_E / cap)).min(60))
+    return (grown - 1) / (grown + 1) * cap
 
 
 def hadamard(values: Value) -> Value:

@@ -59,6 +59,10 @@ class Pointer:
         op, types = ("vector", f"{self._type}, {value.type}") if value.lanes else ("memref", self._type)
         self.kernel.emit(f"{op}.store {value.name}, {self._place()} : {types}")
 
+    def store_all(self, vectors: Sequence[Value]) -> None:
+        for number, vector in enumerate(vectors):
+            (self + number * vector.lanes).store(vector)
+
     def prefetch(self, locality: int = 3) -> None:
         """Never faults, so it may run past the end of a binding."""
         self.kernel.emit(f"memref.prefetch {self._place()}, read, locality<{locality}>, data : {self._type}")

@@ -126,6 +126,9 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._binary(other, "", "ori")
 
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary(other, "", "xori")
+
     def __and__(self, other: Operand) -> Value:
         return self._binary(other, "", "andi")
 
