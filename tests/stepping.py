@@ -1,23 +1,29 @@
 """Feeds tokens straight to an executor, with no engine."""
 
+import random
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from spurdog.compiler.targets import host_targets
 from spurdog.core.step import Score, Span, StepBatch
 from spurdog.runtime.device import Device
 from spurdog.runtime.executor import BundleExecutor
 
 REFERENCE = np.load(Path(__file__).parent / "reference" / "logits.npz")
+TOKENS = REFERENCE["tokens"]
 PAGES = 80
+HERE = host_targets()
+every_target = pytest.mark.parametrize("target", HERE, ids=lambda target: target.name)
 
 
 @contextmanager
-def running(bundle, threads=2):
+def running(bundle, threads=2, context=None):
     device = Device(threads=threads)
-    executor = BundleExecutor(bundle, device, PAGES, bundle.manifest.shape.max_context)
+    executor = BundleExecutor(bundle, device, PAGES, context or bundle.manifest.shape.max_context)
     try:
         yield executor
     finally:
@@ -39,3 +45,39 @@ def all_logits(executor, tokens, chunk=100, pages=range(PAGES)):
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def spread_errors(logits, case):
+    """Each row's largest error, as a share of the spread of transformers' logits."""
+    expected = REFERENCE[case].astype(np.float32)
+    return np.abs(logits - expected).max(1) / np.ptp(expected, axis=1)
+
+
+def assert_like_reference(bundle, case, error, agreement):
+    """Compares a real model's logprobs with those of transformers' likeliest tokens."""
+    with running(bundle) as executor:
+        found = log_softmax(all_logits(executor, REFERENCE[f"{case} tokens"]))
+    top, expected = REFERENCE[f"{case} top"].astype(int), REFERENCE[f"{case} logprobs"]
+    errors = np.abs(np.take_along_axis(found, top, 1) - expected)
+    assert (np.exp(expected) * errors).sum(1).mean() < error
+    assert (found.argmax(1) == top[:, 0]).mean() > agreement
+
+
+def assert_same_bits(bundle):
+    """Whatever the chunks, the neighbours, the threads and the unused slots."""
+    prompts, dice = [TOKENS, TOKENS[::-1][:170], TOKENS[50:90]], random.Random(0)
+    with running(bundle, threads=1) as executor:
+        solo = [all_logits(executor, prompt, chunk=128) for prompt in prompts]
+    for threads in (2, 3):
+        with running(bundle, threads) as executor:
+            executor.pool.array[:] = 0xFF  # NaN as a float of any width.
+            shuffled = dice.sample(range(PAGES), PAGES)
+            tables, done = [shuffled[n :: len(prompts)] for n in range(len(prompts))], [0] * len(prompts)
+            while unfinished := [n for n, prompt in enumerate(prompts) if done[n] < len(prompt)]:
+                spans, expected = [], []
+                for n in dice.sample(unfinished, dice.randint(1, len(unfinished))):
+                    stop = min(done[n] + dice.choice([1, 1, 2, 3, 7, 16, 41]), len(prompts[n]))
+                    spans.append(span(prompts[n], done[n], stop, tables[n]))
+                    expected.append(solo[n][done[n] : stop])
+                    done[n] = stop
+                np.testing.assert_array_equal(executor.logits(StepBatch(spans)), np.concatenate(expected))

@@ -1,6 +1,5 @@
 """Real VMFBs against transformers, and against themselves under any batching."""
 
-import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,22 +8,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import VARIANTS, outlier_tensors, write_checkpoint
-from stepping import PAGES, REFERENCE, all_logits, log_softmax, running, span
+from stepping import (
+    HERE,
+    REFERENCE,
+    TOKENS,
+    all_logits,
+    assert_like_reference,
+    assert_same_bits,
+    every_target,
+    log_softmax,
+    running,
+    spread_errors,
+)
 
 from spurdog.compiler.generator import compile_program
 from spurdog.compiler.layouts import INT8
 from spurdog.compiler.store import prepare
-from spurdog.compiler.targets import TARGETS, host_features
+from spurdog.compiler.targets import TARGETS
 from spurdog.core.step import Draw, Span, StepBatch
-
-HERE = [target for target in TARGETS if host_features().issuperset(target.features)]
-every_target = pytest.mark.parametrize("target", HERE, ids=lambda target: target.name)
-TOKENS = REFERENCE["tokens"]
 
 
 def assert_close(logits, case):
-    expected = REFERENCE[case].astype(np.float32)
-    errors = np.abs(logits[REFERENCE["rows"]] - expected).max(1) / np.ptp(expected, axis=1)
+    errors = spread_errors(logits[REFERENCE["rows"]], case)
     # Rounding alone, simulated in numpy, moves these random models by 1 to 2% of the spread.
     assert errors.mean() < 0.03 and errors.max() < 0.05
 
@@ -43,36 +48,27 @@ def test_logits_match_transformers(checkpoints, variant, target):
         assert_close(all_logits(executor, TOKENS), variant)
 
 
-def test_a_real_model_matches_transformers(real_model):
-    with running(prepare(real_model)) as executor:
-        found = log_softmax(all_logits(executor, REFERENCE["real tokens"]))
-    top, expected = REFERENCE["real top"].astype(int), REFERENCE["real logprobs"]
-    errors = np.abs(np.take_along_axis(found, top, 1) - expected)
-    assert (np.exp(expected) * errors).sum(1).mean() < 0.04
-    assert (found.argmax(1) == top[:, 0]).mean() > 0.95
+@pytest.mark.parametrize(("weights", "error", "agreement"), [("int8", 0.04, 0.95), ("int4", 0.4, 0.75)])
+def test_a_real_model_matches_transformers(real_model, weights, error, agreement):
+    assert_like_reference(prepare(real_model, weights), "real", error, agreement)
 
 
 @every_target
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_bits_ignore_chunks_neighbours_threads_and_unused_slots(checkpoints, variant, target):
-    bundle, dice = prepare(checkpoints[variant], target=target), random.Random(0)
-    prompts = [TOKENS, TOKENS[::-1][:170], TOKENS[50:90]]
-    with running(bundle, threads=1) as executor:
-        solo = [all_logits(executor, prompt, chunk=128) for prompt in prompts]
+@pytest.mark.parametrize(("variant", "weights"), [*((name, "int8") for name in VARIANTS), ("odd", "int4")])
+def test_bits_ignore_chunks_neighbours_threads_and_unused_slots(checkpoints, variant, weights, target):
+    assert_same_bits(prepare(checkpoints[variant], weights, target))
 
-    for threads in (2, 3):
-        with running(bundle, threads) as executor:
-            executor.pool.array[:] = 0xFF  # NaN as a float of any width.
-            shuffled = dice.sample(range(PAGES), PAGES)
-            tables, done = [shuffled[n :: len(prompts)] for n in range(len(prompts))], [0] * len(prompts)
-            while unfinished := [n for n, prompt in enumerate(prompts) if done[n] < len(prompt)]:
-                spans, expected = [], []
-                for n in dice.sample(unfinished, dice.randint(1, len(unfinished))):
-                    stop = min(done[n] + dice.choice([1, 1, 2, 3, 7, 16, 41]), len(prompts[n]))
-                    spans.append(span(prompts[n], done[n], stop, tables[n]))
-                    expected.append(solo[n][done[n] : stop])
-                    done[n] = stop
-                np.testing.assert_array_equal(executor.logits(StepBatch(spans)), np.concatenate(expected))
+
+@every_target
+def test_int4_computes_with_the_weights_that_it_stores(checkpoints, target):
+    """Its error on a random model is too large to show a fault, so the kernel sets check one another."""
+    with running(prepare(checkpoints["odd"], "int4", target)) as executor:
+        found = all_logits(executor, TOKENS)
+    with running(
+        prepare(checkpoints["odd"], "int4", HERE[0] if target is HERE[-1] else HERE[-1])
+    ) as executor:
+        other = all_logits(executor, TOKENS)
+    assert (np.abs(found - other).max(1) / np.ptp(other, axis=1)).mean() < 0.03
 
 
 @every_target

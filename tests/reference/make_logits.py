@@ -15,15 +15,19 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 from checkpoints import ROPE_CASES, TINY, VARIANTS, outlier_tensors, write_checkpoint  # noqa: E402
+from families import FAMILIES, write_family  # noqa: E402
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def logits(model, tokens):
+    # Only the eager attention caps Gemma 2's scores.
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], report
     with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(
-            torch.tensor([tokens])
-        ).logits[0]
+        return loaded(torch.tensor([tokens])).logits[0]
 
 
 def main():
@@ -33,6 +37,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: write_checkpoint(Path(scratch, name), config) for name, config in VARIANTS.items()}
         folders["outliers"] = write_checkpoint(Path(scratch, "outliers"), tensors=outlier_tensors())
+        folders |= {name: write_family(Path(scratch, name), name) for name in FAMILIES}
+        out["phi3 short"] = logits(folders["phi3"], tokens[:60].tolist())[-4:].numpy().astype(np.float16)
         for name, folder in folders.items():
             out[name] = logits(folder, tokens.tolist())[rows].numpy().astype(np.float16)
         for name, fields in ROPE_CASES.items():
@@ -43,11 +49,12 @@ def main():
             out[f"rope {name}"] = np.append(rope.inv_freq.numpy(), rope.attention_scaling)
 
     text = " ".join((HERE.parents[1] / "LICENSE").read_text().split())
-    real_tokens = AutoTokenizer.from_pretrained(REAL)(text).input_ids[:600]
-    top = logits(REAL, real_tokens).log_softmax(-1).topk(8)
-    out["real tokens"] = np.array(real_tokens, np.uint16)
-    out["real top"] = top.indices.numpy().astype(np.uint16)
-    out["real logprobs"] = top.values.numpy()
+    for name, model in (("real", REAL), ("real gpt2", "openai-community/gpt2")):
+        real_tokens = AutoTokenizer.from_pretrained(model)(text).input_ids[:600]
+        top = logits(model, real_tokens).log_softmax(-1).topk(8)
+        out[f"{name} tokens"] = np.array(real_tokens, np.uint16)
+        out[f"{name} top"] = top.indices.numpy().astype(np.uint16)
+        out[f"{name} logprobs"] = top.values.numpy()
     np.savez_compressed(HERE / "logits.npz", **out)
 
 

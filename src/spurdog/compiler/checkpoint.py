@@ -8,11 +8,20 @@ from safetensors import SafetensorError, safe_open
 
 from spurdog.compiler.families import identify
 from spurdog.compiler.sources import weight_files
-from spurdog.compiler.weights import Floats, Stored
+from spurdog.compiler.weights import Floats, Stored, place_in_stack
 from spurdog.core.errors import ModelError
 from spurdog.core.files import read_object
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# What comes before a module's name depends on the class that the model was saved from.
+_PREFIXES = (
+    "model.",
+    "",
+    "transformer.",
+    "language_model.",
+    "language_model.model.",
+    "model.language_model.",
+)
 
 
 class Checkpoint:
@@ -36,30 +45,35 @@ class Checkpoint:
         part: str = "weight",
         rows: slice = slice(None),
     ) -> Floats:
-        """Some rows of the tensor that plays `role`, which must have `size`."""
-        name = f"{self._family.tensors[role].format(layer)}.{part}"
-        if name not in self._homes:
-            raise ModelError(
-                f"No file in {self._folder} has the tensor {name}, which its config.json calls for."
-            )
-        path = self._homes[name]
+        module = self._family.tensors[role]
+        name = self._find(f"{module.format(layer)}.{part}")
+        offset, height = place_in_stack(self._family.tensors, role, self.shape, size[0])
+        first, last = (offset + bound for bound in rows.indices(size[0])[:2])
+        transposed = self._family.transposed and len(size) == 2 and "{}" in module
+        expected, path = [height, *size[1:]][:: -1 if transposed else 1], self._homes[name]
         # Opened each time, so that the pages already read don't stay in this process.
         with safe_open(path, "numpy") as file:
             tensor = file.get_slice(name)
-            if tuple(tensor.get_shape()) != size:
+            if tensor.get_shape() != expected:
                 raise ModelError(
-                    f"In {path}, {name} is {tensor.get_shape()}, but config.json implies {list(size)}."
+                    f"In {path}, {name} is {tensor.get_shape()}, but config.json implies {expected}."
                 )
             if tensor.get_dtype() not in _FLOAT_TYPES:
                 raise ModelError(f"In {path}, {name} is {tensor.get_dtype()}. Use an unquantized checkpoint.")
-            first, last, _ = rows.indices(size[0])
-            values = np.asarray(tensor[first:last], np.float32)
+            found = tensor[:, first:last].T if transposed else tensor[first:last]
+        values = np.ascontiguousarray(found, np.float32)
         if not np.isfinite(values).all():
             raise ModelError(f"In {path}, {name} holds NaN or infinity. The checkpoint is damaged.")
-        return values
+        return values + self._family.gain_offset if role.endswith("norm") and part == "weight" else values
 
     def stored_bits(self, role: str, layer: int = 0) -> None:
         return None
 
     def read_stored(self, role: str, size: tuple[int, ...], *, layer: int, rows: slice) -> Stored:
         raise TypeError("A checkpoint's tensors are floats.")
+
+    def _find(self, name: str) -> str:
+        for prefix in _PREFIXES:
+            if prefix + name in self._homes:
+                return prefix + name
+        raise ModelError(f"No file in {self._folder} has the tensor {name}, which its config.json calls for.")

@@ -24,10 +24,10 @@ class Config:
         found = f"is {self.fields[name]!r}" if name in self.fields else "is missing"
         return ModelError(f"In config.json, {name!r} {found}. It must be {wanted}.")
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 1 <= value <= _MAX_COUNT or value != int(value):
-            raise self._wrong(name, f"a whole number from 1 to {_MAX_COUNT:,}")
+        if type(value) not in (int, float) or not least <= value <= _MAX_COUNT or value != int(value):
+            raise self._wrong(name, f"a whole number from {least} to {_MAX_COUNT:,}")
         return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:
@@ -35,6 +35,22 @@ class Config:
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self._wrong(name, "a positive number")
         return float(value)
+
+    def optional(self, name: str) -> float:
+        """A positive number, or 0 if there is none."""
+        return self.number(name) if self.get(name) else 0.0
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        values = self.get(name)
+        if not isinstance(values, list) or len(values) != count:
+            raise self._wrong(name, f"a list of {count} numbers")
+        return [Config({name: value}).number(name) for value in values]
+
+    def choices(self, name: str, count: int, allowed: tuple[Any, ...]) -> list[Any]:
+        values = self.get(name)
+        if not isinstance(values, list) or len(values) < count or any(v not in allowed for v in values):
+            raise self._wrong(name, f"a list with one of {allowed} for each of {count} layers")
+        return values[:count]
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.get(name, default)

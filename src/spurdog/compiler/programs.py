@@ -47,7 +47,12 @@ def program_for(shape: Shape, layout: Layout, target: Target, bundle: Path) -> t
     """The bundle's own program if it suits this machine and this version, else one from the cache."""
     iree_version = metadata.version("iree-base-runtime")
     key = cache.key_of(
-        asdict(shape), layout.name, repr(target), platform.machine(), iree_version, _generator_digest()
+        asdict(shape),
+        layout.name,
+        repr(target),
+        target.machine or platform.machine(),
+        iree_version,
+        _generator_digest(),
     )
     if program := _recorded(bundle, key):
         return program, bundle / PROGRAM

@@ -7,31 +7,53 @@ from numpy.typing import NDArray
 
 from spurdog.compiler.config import Config
 from spurdog.core.errors import ModelError
+from spurdog.core.shape import Rope
 
 Frequencies = NDArray[np.float64]
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
-def read_rope(config: Config, head_size: int, max_context: int) -> tuple[tuple[float, ...], float]:
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+def rope_section(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(config: Config, rope: Config, head_size: int, partial: bool = False) -> Rope:
+    """`partial` says whether the family can rotate only part of a head."""
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in _KINDS:
         raise ModelError(f"The RoPE scaling {kind!r} is not supported. These are: {', '.join(_KINDS)}.")
-    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1.0:
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if share > 1 or (share < 1 and not partial):
+        raise ModelError(f"A partial_rotary_factor of {share} is not supported in this family of models.")
+    size = int(head_size * share)
+    if size % 2 or not size:
         raise ModelError(
-            "Models that rotate only part of each head (partial_rotary_factor) are not supported."
+            f"In config.json, RoPE turns {size} dimensions of a head, but it needs an even number."
         )
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
-    frequencies, gain = theta ** -(np.arange(0, head_size, 2) / head_size), 1.0
-    trained = rope.count("original_max_position_embeddings", max_context)
+    frequencies, max_context = (
+        theta ** -(np.arange(0, size, 2) / size),
+        config.count("max_position_embeddings", 2048),
+    )
+    trained = config.count(
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", max_context)
+    )
     if kind == "linear":
-        frequencies = frequencies / rope.number("factor")
-    elif kind == "llama3":
-        frequencies = _llama3(frequencies, rope, trained)
-    elif kind == "yarn":
-        factor = rope.number("factor", max_context / trained)
-        frequencies, gain = _yarn(frequencies, rope, trained, theta, factor), _yarn_gain(rope, factor)
-    return tuple(frequencies.astype(np.float32).tolist()), gain
+        return Rope(_rounded(frequencies / rope.number("factor")))
+    if kind == "llama3":
+        return Rope(_rounded(_llama3(frequencies, rope, trained)))
+    factor = rope.number("factor", max_context / trained)
+    if kind == "yarn":
+        return Rope(_rounded(_yarn(frequencies, rope, trained, theta, factor)), _yarn_gain(rope, factor))
+    if kind == "longrope":
+        short, long = (frequencies / rope.numbers(f"{name}_factor", size // 2) for name in ("short", "long"))
+        gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
+        return Rope(_rounded(short), rope.number("attention_factor", gain), _rounded(long), trained)
+    return Rope(_rounded(frequencies))
+
+
+def _rounded(frequencies: Frequencies) -> tuple[float, ...]:
+    return tuple(frequencies.astype(np.float32).tolist())
 
 
 def _blend(frequencies: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:

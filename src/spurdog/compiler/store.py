@@ -5,14 +5,14 @@ import json
 import os
 import re
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from spurdog.compiler import archive, cache, layouts, sources
 from spurdog.compiler.families import identify
 from spurdog.compiler.layouts import Layout
 from spurdog.compiler.programs import program_for
-from spurdog.compiler.targets import Target, host_target
+from spurdog.compiler.targets import Target, host_targets
 from spurdog.core.bundle import FORMAT_VERSION, MANIFEST, PROGRAM, WEIGHTS, Bundle, Manifest
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.files import read_object
@@ -27,27 +27,35 @@ def prepare(model: str | Path, weights: str | None = None, target: Target | None
         raise ConfigError(
             f"{folder} has {layout.format} weights. For {weights}, compile its checkpoint again."
         )
-    program, path = program_for(shape, layout, target or host_target(), folder)
+    program, path = program_for(shape, layout, target or _default_target(folder), folder)
     return Bundle(Manifest(shape, layout.name, program), path, folder / WEIGHTS, folder)
 
 
-def export(model: str | Path, out: Path, weights: str | None = None) -> Bundle:
+def export(model: str | Path, out: Path, weights: str | None = None, target: Target | None = None) -> Bundle:
     """Writes a bundle that stands alone into `out`, which must be new or empty."""
     out = out.resolve()
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
-        bundle = prepare(model, weights)
+        bundle = prepare(model, weights, target)
         with cache.staged(out, out.with_name(f".{out.name}.{os.getpid()}.partial")) as folder:
             cache.require_space(folder, bundle.weights.stat().st_size)
             for path in (bundle.program, bundle.weights, *sources.text_files(bundle.text)):
                 shutil.copyfile(path, folder / path.name)
-            (folder / MANIFEST).write_text(bundle.manifest.to_json())
+            (folder / MANIFEST).write_text(
+                replace(bundle.manifest, pinned_target=target.name if target else None).to_json()
+            )
     except OSError as error:
         raise ModelError(
             f"Can't write {out}: {error.strerror or error}. Make room, or choose another folder."
         ) from error
     return Bundle(bundle.manifest, out / PROGRAM, out / WEIGHTS, out)
+
+
+def _default_target(folder: Path) -> Target:
+    """The one that the bundle's maker asked for, if it runs here. Otherwise the fastest."""
+    pinned, targets = read_object(folder / MANIFEST).get("pinned_target"), host_targets()
+    return next((target for target in targets if target.name == pinned), targets[0])
 
 
 def _packed(model: str | Path, layout: Layout) -> Path:

@@ -1,10 +1,15 @@
 """The CPUs that programs are built for, and which of them this machine is."""
 
+import platform
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 
 from spurdog.compiler.kernels.targets import Avx2, Avx512Vnni, AvxVnni, KernelSet, Neon, Tuning
+from spurdog.core.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,20 @@ NEON = Target("neon", Neon(Tuning(4, 2, 4, 16, 60e9)), "generic", ("dotprod",), 
 PORTABLE = Target("portable", KernelSet(Tuning(8, 1, 2, 4, 20e9)), "generic")
 TARGETS = (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)
 """Fastest first."""
+_LLVM_NAMES = {"FMA3": "fma", "ASIMDDP": "dotprod"}
 
 
 def _tested_features() -> dict[str, bool]:
     found = import_module("numpy._core._multiarray_umath").__cpu_features__
-    return {name.lower().replace("fma3", "fma"): present for name, present in found.items()}
+    tested = {_LLVM_NAMES.get(name, name.lower()): present for name, present in found.items()}
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        tested["dotprod"] = True
+    # numpy doesn't look for this one, so it is used only where Linux lists it.
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        tested["avxvnni"] = (
+            "avx_vnni" in next((line for line in lines if line.startswith("flags")), "").split()
+        )
+    return tested
 
 
 def host_features() -> frozenset[str]:
@@ -58,6 +72,21 @@ def missing_features(features: Iterable[str]) -> list[str]:
     return sorted(name for name in features if not tested.get(name, True))
 
 
-def host_target() -> Target:
+def host_targets() -> list[Target]:
+    """Those that run here, fastest first."""
     features = host_features()
-    return next(target for target in TARGETS if features.issuperset(target.features))
+    return [target for target in TARGETS if features.issuperset(target.features)]
+
+
+def host_target() -> Target:
+    return host_targets()[0]
+
+
+def target_named(name: str, *, to_run: bool) -> Target:
+    target = next((target for target in TARGETS if target.name == name), None)
+    if target is None:
+        raise ConfigError(f"There is no target {name!r}. These are: {', '.join(t.name for t in TARGETS)}.")
+    if to_run and target not in host_targets():
+        lacking, usable = sorted(set(target.features) - host_features()), [t.name for t in host_targets()]
+        raise ConfigError(f"For {name}, this CPU lacks {', '.join(lacking)}. It can run {', '.join(usable)}.")
+    return target

@@ -1,5 +1,6 @@
 """What the packer asks of a checkpoint, whatever its file format."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -38,3 +39,11 @@ class Weights(Protocol):
         """4 or 8, if the role's weight can be read with `read_stored`."""
 
     def read_stored(self, role: str, size: tuple[int, ...], *, layer: int, rows: slice) -> Stored: ...
+
+
+def place_in_stack(tensors: Mapping[str, str], role: str, shape: Shape, height: int) -> tuple[int, int]:
+    """A role's first row in its tensor, and the tensor's rows. Roles that share a name are stacked."""
+    stack = [other for other, name in tensors.items() if name == tensors[role]]
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    heights = [{"query": queries, "key": keys, "value": keys}.get(other, height) for other in stack]
+    return sum(heights[: stack.index(role)]), sum(heights)

@@ -51,6 +51,8 @@ class Manifest:
     layout: str
     """The name and version of the weights' layout."""
     program: Program
+    pinned_target: str | None = None
+    """The kernel set to use wherever it runs, even if a faster one would."""
 
     @property
     def page_tokens(self) -> int:
