@@ -7,13 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from spurdog.api.sizing import check_count
+from spurdog.compiler import layouts
 from spurdog.compiler.exports import prepare_export
 from spurdog.compiler.store import prepare
+from spurdog.compiler.targets import gpu_target, target_named
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.export import ExportConfig
 from spurdog.core.step import Executor
 from spurdog.runtime.device import Device
 from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.gpu import Gpu
 from spurdog.runtime.sharktank.executor import ExportExecutor
 from spurdog.runtime.sharktank.module import Module
 from spurdog.runtime.sharktank.parameters import Parameters
@@ -31,27 +34,41 @@ class Model:
     max_context: int
     page_tokens: int
     page_bytes: int
-    executor: Callable[[Device, int, int], Executor]
-    """Takes the device, the pages to lend and the context."""
+    executor: Callable[[int, int], Executor]
+    """Takes the pages to lend and the context."""
     step_timeout: float = 120.0
     device_block_count: int | None = None
     """The size of pool that the model asks for, in pages."""
 
 
-def open_bundle(model: str | Path, weights: str | None, chat_template: str | Path | None) -> Model:
+def open_bundle(
+    model: str | Path,
+    weights: str | None,
+    target: str | None,
+    chat_template: str | Path | None,
+    device: Device | Gpu,
+) -> Model:
     template = _template_file(chat_template)  # A mistake should not cost a download.
-    bundle = prepare(model, weights)
-    manifest = bundle.manifest
+    if isinstance(device, Gpu):
+        chosen = gpu_target(device.name, target, device.info.architecture)
+    else:
+        chosen = None if target is None else target_named(target, to_run=True)
+    bundle = prepare(model, weights, chosen, memory=device.memory)
+    manifest, layout = bundle.manifest, layouts.layout_named(bundle.manifest.layout)
+    assert layout
+    if isinstance(device, Gpu):
+        name, size = max(layouts.parameters(manifest.shape, layout), key=lambda parameter: parameter[1])
+        device.check_size(f"This model's {name}", size, "Use a smaller model or another device.")
     return Model(
         name=os.fspath(model),
         codec=TextCodec(bundle.text, chat_template=template),
         kernels=str(manifest.program.target),
-        weights=str(manifest.layout),
+        weights=layout.format,
         weight_bytes=bundle.weights.stat().st_size,
         max_context=manifest.shape.max_context,
         page_tokens=manifest.page_tokens,
         page_bytes=manifest.page_bytes,
-        executor=partial(BundleExecutor, bundle),
+        executor=partial(BundleExecutor, bundle, device),
     )
 
 
@@ -63,8 +80,9 @@ def open_export(
     parameters: str | Path | Sequence[str | Path],
     chunk_block_size: int | None,
     chat_template: str | Path | None,
-    device: Device,
+    device: Device | Gpu,
 ) -> Model:
+    assert isinstance(device, Device)
     # What is quick to check comes before a compile, which can take minutes.
     check_count("chunk_block_size", chunk_block_size)
     source, shape = _file("vmfb", vmfb), ExportConfig.read(_file("config", config))
@@ -89,7 +107,7 @@ def open_export(
         max_context=export.most_pages * shape.page_tokens,
         page_tokens=shape.page_tokens,
         page_bytes=shape.page_elements * traits.cache_type.size,
-        executor=partial(ExportExecutor, module, traits, chunk_block_size),
+        executor=partial(ExportExecutor, module, traits, chunk_block_size, device),
         # Its kernels are far slower than a bundle's, and one call may have to take whole prompts.
         step_timeout=1200.0,
         device_block_count=shape.device_block_count,

@@ -8,6 +8,8 @@ import click
 
 from spurdog.cli.bench import bench
 from spurdog.cli.compile import compile_model
+from spurdog.cli.devices import devices
+from spurdog.cli.models import models
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
 from spurdog.core.errors import SpurdogError
@@ -34,12 +36,12 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, run, compile_model, bench],
+    commands=[serve, run, compile_model, models, devices, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spurdog", message="spurdog %(version)s")
 def main() -> None:
     """Run large language models compiled to IREE VMFBs.
 
-    MODEL is a Hugging Face Hub id, a checkpoint folder or a bundle folder.
+    MODEL is a Hugging Face Hub id, a checkpoint folder, a GGUF or a bundle folder.
     """

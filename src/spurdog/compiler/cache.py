@@ -45,15 +45,21 @@ def staged(target: Path, staging: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+@contextmanager
+def locked(entry: Path) -> Iterator[None]:
+    from filelock import FileLock
+
+    with FileLock(f"{entry}.lock"):
+        yield
+
+
 def ensure(entry: Path, is_whole: Callable[[Path], bool], build: Callable[[Path], None]) -> Path:
     """Builds a missing or damaged entry. Of several processes that need it, one builds and the rest wait."""
     if is_whole(entry):
         return entry
-    from filelock import FileLock
-
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{entry}.lock"):
+        with locked(entry):
             if not is_whole(entry):
                 with staged(entry, Path(f"{entry}.partial")) as folder:
                     build(folder)

@@ -67,14 +67,13 @@ def _arranged(values: Floats, order: Order) -> Floats:
     return values if _is_plain(order) else np.where(order < 0, np.float32(0), values[..., order])
 
 
-def exact_layout(weights: Weights) -> Layout:
+def exact_layout(shape: Shape, stored_bits: Callable[[str, int], int | None]) -> Layout:
     """The smallest layout that keeps quantized weights as they are. Those that it can't keep get 8 bits."""
-    shape = weights.shape
 
     def bits(name: str) -> int:
         name = "embedding" if name == "head" and shape.tied_embedding else name
         rows, columns = _orders(shape, name)
-        stored = {weights.stored_bits(role, layer) for role in rows for layer in range(shape.layers)}
+        stored = {stored_bits(role, layer) for role in rows for layer in range(shape.layers)}
         return 4 if stored == {4} and _is_plain(columns) else 8
 
     return layouts.plain(tuple(map(bits, layouts.MATRICES)))

@@ -1,0 +1,43 @@
+"""`spurdog models`."""
+
+import click
+
+from spurdog.cli.options import say
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def models(context: click.Context) -> None:
+    """List the models in the cache, or remove some."""
+    if context.invoked_subcommand:
+        return
+    from spurdog.compiler import cache, inventory
+
+    found = inventory.cached_models()
+    if found:
+        click.echo(f"{'ID':<8}  {'WEIGHTS':<7}  {'SIZE':>11}  MODEL")
+    for model in found:
+        click.echo(f"{model.id:<8}  {model.weights:<7}  {_megabytes(model.size):>11}  {model.source}")
+    total = _megabytes(sum(model.size for model in found)) if found else "No models"
+    say(f"{total} in {cache.root()}")
+
+
+@models.command()
+@click.argument("names", nargs=-1, metavar="[MODEL|ID]...")
+@click.option("--all", "everything", is_flag=True, help="Every model, and the compiled programs.")
+def remove(names: tuple[str, ...], everything: bool) -> None:
+    """Remove every cached copy of MODEL, or the one with an ID. Downloads and your own files stay."""
+    if bool(names) == everything:
+        raise click.UsageError("Give either the models to remove or --all.")
+    from spurdog.compiler import inventory
+
+    chosen = [model for name in names for model in inventory.find(name)] or inventory.cached_models()
+    for model in dict.fromkeys(chosen):
+        inventory.remove(model.folder)
+        say(f"Removed {model.source} ({model.weights}, {_megabytes(model.size)})")
+    if everything:
+        inventory.remove_programs()
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
