@@ -12,9 +12,10 @@ import pytest
 from checkpoints import TINY, random_tensors, write_checkpoint
 from stepping import all_logits, running
 
-from spurdog import ConfigError, ModelError
+from spurdog import LLM, ConfigError, ModelError
 from spurdog.compiler import packing, store
 from spurdog.compiler.targets import PORTABLE
+from spurdog.runtime import device
 
 PREPARE = "import sys; from spurdog.compiler.store import prepare; prepare(sys.argv[1])"
 
@@ -147,3 +148,14 @@ def test_what_is_no_model_is_explained(tiny_model, tmp_path):
             store.prepare(model)
     with pytest.raises(ConfigError, match="'fp3' is not supported"):
         store.prepare(tiny_model, "fp3")
+
+
+def test_a_model_that_cant_fit_is_refused_with_both_numbers(tmp_path, exported, monkeypatch):
+    # Its embedding and head would take 2 * 2**20 * 96 * (1 + 1/16) bytes.
+    large = write_checkpoint(tmp_path / "large", TINY | {"vocab_size": 2**20}, tensors=random_tensors(TINY))
+    monkeypatch.setattr(device, "available_memory", lambda: 50_000_000)
+    with pytest.raises(ModelError, match="int8 weights take 214 MB, but only 50 MB"):
+        LLM(large)
+    monkeypatch.setattr(device, "available_memory", lambda: 1000)
+    with pytest.raises(ModelError, match="of memory is available"):
+        LLM(exported)

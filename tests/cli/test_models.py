@@ -1,0 +1,46 @@
+"""`spurdog models`."""
+
+import pytest
+from click.testing import CliRunner
+
+from spurdog.cli import main
+from spurdog.compiler import store
+
+
+@pytest.fixture
+def filled(tiny_model, tmp_path, monkeypatch):
+    """A cache with two copies of one model, and what a killed build left."""
+    monkeypatch.setenv("SPURDOG_CACHE", str(tmp_path))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    monkeypatch.setattr(store, "program_for", lambda *arguments: (None, None))
+    for folder in ("weights/abcdef0123.partial", "programs/one"):
+        (tmp_path / folder).mkdir(parents=True)
+    return {weights: store.prepare(tiny_model, weights).weights for weights in ("int8", "bf16")}
+
+
+def models(*arguments):
+    return CliRunner().invoke(main, ["models", *map(str, arguments)])
+
+
+def rows():
+    return [line.split(maxsplit=4) for line in models().stdout.splitlines()[1:]]
+
+
+def test_models_are_listed_and_removed_by_id_or_by_name(filled, tiny_model):
+    incomplete, bf16, int8 = rows()
+    assert incomplete[4] == "(incomplete)"
+    assert (bf16[1], int8[1], int8[4]) == ("bf16", "int8", str(tiny_model))
+    assert float(bf16[2]) == pytest.approx(filled["bf16"].stat().st_size / 1e6, abs=0.06)
+    assert models("remove", bf16[0]).exit_code == 0
+    assert [path.exists() for path in filled.values()] == [True, False]
+    assert models("remove", tiny_model).exit_code == 0
+    assert rows() == [incomplete] and (tiny_model / "model.safetensors").exists()
+    assert store.prepare(tiny_model).weights.exists()
+
+
+def test_a_mistake_removes_nothing_and_all_removes_everything(filled, tiny_model, tmp_path):
+    assert "'other' is not in the cache" in models("remove", tiny_model, "other").stderr
+    assert models("remove").exit_code == models("remove", "--all", tiny_model).exit_code == 2
+    assert len(rows()) == 3
+    assert models("remove", "--all").exit_code == 0
+    assert "No models" in models().stderr and not (tmp_path / "programs" / "one").exists()

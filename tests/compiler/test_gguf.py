@@ -1,0 +1,288 @@
+"""GGUF files: their shapes, their weights, and what is refused."""
+
+import contextlib
+import random
+from dataclasses import asdict
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from checkpoints import TINY, random_tensors, write_checkpoint
+from families import FAMILIES, family_tensors
+from gguf import GGMLQuantizationType as Kind
+from ggufs import BLOCKY, converted, write_gguf
+from stepping import TOKENS, all_logits, assert_same_bits, every_target, running
+
+from spurdog import LLM, ConfigError, ModelError
+from spurdog.compiler import archive, layouts, store
+from spurdog.compiler.checkpoint import Checkpoint
+from spurdog.compiler.families import identify
+from spurdog.compiler.gguf.header import read_files
+from spurdog.compiler.gguf.tensors import GgufWeights
+from spurdog.compiler.gguf.tokenizer import text_files
+from spurdog.compiler.packing import write_weights
+
+_WINDOW, _SCALING = "{}.attention.sliding_window", "{}.rope.scaling"
+_GEMMA = {_WINDOW: 37, "{}.attention.scale": 20**-0.5}
+FIELDS = {
+    "llama": {},
+    "mistral": {_WINDOW: 150},
+    "qwen2": {
+        f"{_SCALING}.type": "yarn",
+        f"{_SCALING}.factor": 8.0,
+        f"{_SCALING}.original_context_length": 64,
+    },
+    "qwen3": {_WINDOW: 20, f"{_WINDOW}_pattern": [False, True]},
+    "gemma2": _GEMMA | {"{}.attn_logit_softcapping": 2.0, "{}.final_logit_softcapping": 4.0},
+    "gemma3": _GEMMA
+    | {f"{_WINDOW}_pattern": 2, "{}.rope.freq_base_swa": 50.0}
+    | {f"{_SCALING}.type": "linear", f"{_SCALING}.factor": 4.0},
+    "phi3": {_WINDOW: 100, "{}.rope.dimension_count": 18}
+    | {f"{_SCALING}.original_context_length": 64, f"{_SCALING}.attn_factor": 1.5**0.5},
+    "smollm3": {"{}.attention.rope_pattern": [True, False]},
+    "gpt2": {"{}.attention.layer_norm_epsilon": 1e-5},
+}
+
+
+def opened(path):
+    return GgufWeights(read_files([path]))
+
+
+def packed(weights, layout, path):
+    write_weights(weights, layout, path)
+    return path.read_bytes()
+
+
+def flat(value):
+    if isinstance(value, dict | tuple):
+        return [
+            leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in flat(item)
+        ]
+    return list(value.encode()) if isinstance(value, str) else [value]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gguf_is_the_same_model_as_its_checkpoint(family, tmp_path):
+    config, architecture = FAMILIES[family], "llama" if family == "mistral" else family
+    checkpoint = Checkpoint(write_checkpoint(tmp_path, config, tensors=family_tensors(family)))
+    tensors = converted(family_tensors(family), config, architecture)
+    if family == "llama":
+        unscaled, scaled = (identify(config | change)[1].ropes[0] for change in ({"rope_scaling": None}, {}))
+        tensors["rope_freqs.weight"] = np.float32(unscaled.frequencies) / np.float32(scaled.frequencies)
+    if family == "phi3":
+        for name in ("short", "long"):
+            tensors[f"rope_factors_{name}.weight"] = np.float32(config["rope_scaling"][f"{name}_factor"])
+    found = opened(
+        write_gguf(tmp_path / "m.gguf", config, tensors, architecture=architecture, fields=FIELDS[family])
+    )
+    assert flat(asdict(found.shape)) == pytest.approx(flat(asdict(checkpoint.shape)))
+    assert packed(found, layouts.BF16, tmp_path / "a") == packed(checkpoint, layouts.BF16, tmp_path / "b")
+
+
+def unpacked(data, shape, layout, parameter):
+    """A matrix, read as the docstring of `layouts` describes it."""
+    matrix = layouts.matrices(shape, layout)[parameter.rpartition(".")[2]]
+    start = archive.header(dict(layouts.parameters(shape, layout)))[1][parameter]
+    blocks = np.frombuffer(data, np.uint8, matrix.size, start).reshape(matrix.panels, matrix.depth, -1)
+    values = blocks[..., :-64].reshape(matrix.panels, matrix.depth, -1, 32, 4).astype(np.float32)
+    if matrix.bits == 4:
+        values = np.stack([values % 16, values // 16], axis=3).reshape(matrix.panels, matrix.depth, 8, 32, 4)
+    weights = (values - 2 ** (matrix.bits - 1)) * blocks[..., -64:].view(np.float16)[:, :, None, :, None]
+    return weights.transpose(0, 3, 1, 2, 4).reshape(matrix.panels * 32, -1)
+
+
+def rounded(tensors, kind):
+    return {
+        name: gguf.dequantize(gguf.quantize(values, kind(name)), kind(name)) if values.ndim == 2 else values
+        for name, values in ((name, values.astype(np.float32)) for name, values in tensors.items())
+    }
+
+
+@pytest.mark.parametrize(
+    ("usual", "values", "bits"),
+    [(Kind.Q8_0, Kind.Q8_0, "888888"), (Kind.Q4_0, Kind.Q4_0, "444444"), (Kind.Q4_0, Kind.Q5_1, "484444")],
+    ids=["Q8_0", "Q4_0", "mixed"],
+)
+def test_q8_0_and_q4_0_are_repacked_without_loss(usual, values, bits, tmp_path):
+    def kind(name):
+        return values if "attn_v" in name or "v_proj" in name else usual
+
+    weights = opened(write_gguf(tmp_path / "m.gguf", kind=kind))
+    layout, source = weights.own_layout(), rounded(random_tensors(BLOCKY), kind)
+    assert layout.name == f"plain32-v1:{bits}"
+    data = packed(weights, layout, tmp_path / "packed")
+
+    def found(parameter):
+        return unpacked(data, weights.shape, layout, parameter)
+
+    def layer(name):
+        return source[f"model.layers.1.{name}_proj.weight"]
+
+    gate_up, qkv = found("1.gate_up").reshape(-1, 2, 32, 64), found("1.qkv")
+    for ours, theirs in [
+        (found("embedding")[:300], source["model.embed_tokens.weight"]),
+        (found("head")[:300], source["lm_head.weight"]),
+        (qkv[:192], layer("self_attn.q")),
+        (qkv[192:256], layer("self_attn.k")),
+        (found("1.output"), layer("self_attn.o")),
+        (gate_up[:, 0].reshape(-1, 64), layer("mlp.gate")),
+        (gate_up[:, 1].reshape(-1, 64), layer("mlp.up")),
+        (found("1.down"), layer("mlp.down")),
+    ]:
+        np.testing.assert_array_equal(ours, theirs)
+    half_step = 0 if values == usual else np.abs(qkv[256:]).max() / 250
+    np.testing.assert_allclose(qkv[256:], layer("self_attn.v"), rtol=0, atol=half_step)
+
+
+def test_k_quants_become_int8(tmp_path):
+    config, dice = BLOCKY | {"intermediate_size": 256}, np.random.RandomState(0)
+    blocks = dice.randint(0, 256, (64, 144), np.uint8)
+    blocks[:, :4] = np.float16([1e-4, 1e-3]).view(np.uint8)
+    tensors = random_tensors(config)
+    tensors["model.layers.0.mlp.down_proj.weight"] = gguf.dequantize(blocks, Kind.Q4_K)
+    stored = converted(tensors, config, "llama") | {"blk.0.ffn_down.weight": (blocks, Kind.Q4_K)}
+    weights = opened(write_gguf(tmp_path / "m.gguf", config, stored))
+    checkpoint = Checkpoint(write_checkpoint(tmp_path, config, tensors=tensors))
+    assert packed(weights, weights.own_layout(), tmp_path / "a") == packed(
+        checkpoint, layouts.INT8, tmp_path / "b"
+    )
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Both plain widths, with Q8_0's extremes, and the same weights' logits from the float kernels."""
+
+    def kind(name):
+        return Kind.Q4_0 if any(part in name for part in ("embd", "embed", "gate", "up")) else Kind.Q8_0
+
+    folder, tensors = tmp_path_factory.mktemp("mixed"), random_tensors(BLOCKY)
+    source, stored = rounded(tensors, kind), converted(tensors, BLOCKY, "llama")
+    # These saturate any sum of pairs that counts on the rotated layouts' bounds.
+    values = np.random.RandomState(0).choice(np.int8([-128, 127]), (300, 2, 32))
+    blocks = np.concatenate([np.full((300, 2, 1), 2**-9, np.float16).view(np.int8), values], axis=2)
+    stored["output.weight"] = blocks.reshape(300, -1).view(np.uint8), Kind.Q8_0
+    source["lm_head.weight"] = values.reshape(300, 64) / 512
+    with running(store.prepare(write_checkpoint(folder, BLOCKY, tensors=source), "bf16")) as executor:
+        return write_gguf(folder / "m.gguf", tensors=stored, kind=kind), all_logits(executor, TOKENS)
+
+
+@every_target
+def test_plain_layouts_compute_what_the_float_kernels_do(mixed, target):
+    path, expected = mixed
+    bundle = store.prepare(path, target=target)
+    assert bundle.manifest.layout == "plain32-v1:488488"
+    with running(bundle) as executor:
+        errors = np.abs(all_logits(executor, TOKENS) - expected).max(1) / np.ptp(expected, axis=1)
+    assert errors.mean() < 0.012 and errors.max() < 0.04
+    assert_same_bits(bundle)
+
+
+@pytest.fixture
+def floats(tmp_path):
+    return write_gguf(tmp_path / "m.gguf", TINY)
+
+
+def test_a_gguf_chats_like_its_checkpoint_and_so_does_its_bundle(floats, tiny_model, tmp_path):
+    def chat(model):
+        with LLM(model) as llm:
+            return llm.chat([{"role": "user", "content": "Hi ✓"}], max_tokens=8, temperature=0).token_ids
+
+    expected = chat(tiny_model)
+    assert chat(floats) == expected
+    store.export(floats, tmp_path / "bundle")
+    floats.unlink()
+    assert chat(tmp_path / "bundle") == expected
+
+
+def test_weights_keeps_the_files_own_format_or_requantizes(mixed, tmp_path):
+    own = store.prepare(mixed[0])
+    assert store.prepare(mixed[0], "int4") == own
+    assert store.prepare(mixed[0], "bf16").manifest.layout == layouts.BF16.name
+    assert store.prepare(mixed[0]) == own
+    assert store.prepare(own.text, "int4") == own
+    with pytest.raises(ConfigError, match="has int4 weights"):
+        store.prepare(own.text, "int8")
+
+
+def test_a_cached_gguf_is_not_opened_until_it_changes(floats, monkeypatch):
+    first, real = store.prepare(floats), Path.open
+
+    def guarded(path, *arguments, **options):
+        assert path.suffix != ".gguf"
+        return real(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", guarded)
+        assert store.prepare(floats) == store.prepare(floats, "int8") == first
+    write_gguf(floats, TINY, kind=lambda name: Kind.BF16)
+    assert store.prepare(floats).weights != first.weights
+
+
+def test_a_split_gguf_is_found_from_any_part(floats, tmp_path):
+    write_gguf(tmp_path / "s.gguf", TINY, split=8)
+    first, second, third = sorted(tmp_path.glob("s-*.gguf"))
+    assert store.prepare(second).weights.read_bytes() == store.prepare(floats).weights.read_bytes()
+    with pytest.raises(ModelError, match="in 3 parts"):
+        store.prepare(first.rename(tmp_path / "renamed.gguf"))
+    with pytest.raises(ModelError, match=r"s-00001-of-00003\.gguf is missing"):
+        store.prepare(third)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"{}.expert_count": 8}, "mixture of experts"),
+        ({"{}.attention.causal": False}, "embedding model"),
+        ({"{}.block_count": None}, "block_count is missing"),
+        ({"{}.block_count": "2"}, "block_count is not int"),
+        ({"{}.block_count": 3}, "no tensor blk.2"),
+        ({"{}.attention.head_count": 0}, "its metadata.*whole number"),
+        ({"{}.feed_forward_length": 64}, r"is \[96, 64\], but its metadata implies \[64, 64\]"),
+        ({"{}.rope.scaling.type": "dynamic"}, "'dynamic' is not supported"),
+        ({"{}.rope.dimension_count": 16}, "partial_rotary_factor"),
+        ({"tokenizer.ggml.model": "t5"}, "'t5', which is not supported.*SentencePiece"),
+        ({"tokenizer.ggml.pre": "new"}, "'new', which is not supported.*qwen2"),
+        ({"tokenizer.ggml.merges": ["a b"]}, "the merge 'a b'"),
+        ({"tokenizer.ggml.token_type": [1]}, "259 tokens and 1 token types"),
+    ],
+)
+def test_metadata_that_cant_be_honoured_is_refused(tmp_path, fields, words):
+    with pytest.raises(ModelError, match=words):
+        store.prepare(write_gguf(tmp_path / "m.gguf", fields=fields))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "words"),
+    [
+        ("output.bias", np.ones(300, np.float32), "has the tensor output.bias"),
+        ("output.weight", (np.ones((300, 64), np.int8), Kind.I8), "is I8.*Q8_0"),
+        ("output.weight", np.full((300, 64), np.nan, np.float32), "NaN"),
+        ("output.weight", (np.full((300, 68), 255, np.uint8), Kind.Q8_0), "NaN"),
+        ("rope_freqs.weight", np.zeros(16, np.float32), "not positive"),
+    ],
+)
+def test_a_bad_tensor_is_refused(tmp_path, name, values, words):
+    tensors = converted(random_tensors(BLOCKY), BLOCKY, "llama") | {name: values}
+    with pytest.raises(ModelError, match=words):
+        store.prepare(write_gguf(tmp_path / "m.gguf", tensors=tensors))
+
+
+def test_a_truncated_file_is_explained(floats):
+    whole = floats.read_bytes()
+    for length in (4, 20, 1000, 5000, len(whole) - 100):
+        floats.write_bytes(whole[:length])
+        with pytest.raises(ModelError, match=r"truncated.*Fetch"):
+            store.prepare(floats)
+
+
+def test_damage_to_the_header_raises_nothing_but_model_errors(floats):
+    whole, dice = floats.read_bytes(), random.Random(0)
+    end = min(tensor.start for tensor in read_files([floats]).tensors.values())
+    for _ in range(300):
+        # The tokens lie between these two stretches.
+        at = dice.choice([*range(600), *range(end - 1500, end)])
+        floats.write_bytes(whole[:at] + bytes([dice.choice([0, 1, 9, 127, 255])]) + whole[at + 1 :])
+        with contextlib.suppress(ModelError):
+            assert opened(floats).shape.layers == 2
+            text_files(read_files([floats]))
