@@ -3,15 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+QEMU ?= qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: help serve test lint format
+.PHONY: help serve test test-all lint format
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8080"]   serve a model'
 	@echo 'make test [ARGS="-k stream"]                           run the tests'
+	@echo 'make test-all                                          the same, requiring Vulkan and emulated Arm'
 	@echo 'make lint                                              check style, types and imports'
 	@echo 'make format                                            fix what ruff can'
 
@@ -20,6 +22,10 @@ serve: $(VENV)/.runtime
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-all: $(VENV)/.arm
+	REQUIRE_VULKAN=1 ARM_RUN_MODULE='$(QEMU) $(abspath $(VENV))/arm/iree/_runtime_libs/iree-run-module' \
+		$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -44,3 +50,10 @@ $(VENV)/.runtime: pyproject.toml $(VENV)/.created
 $(VENV)/.dev: pyproject.toml $(VENV)/.created
 	$(INSTALL) -e '.[dev]'
 	@touch $@ $(VENV)/.runtime
+
+# IREE's runtime for Arm, in the version that is installed for this machine.
+$(VENV)/.arm: $(VENV)/.dev
+	$(INSTALL) --upgrade --target $(VENV)/arm --no-deps --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
+		"$$($(BIN)/python -m pip freeze | grep -i '^iree.base.runtime==')"
+	@touch $@

@@ -12,6 +12,7 @@ from spurdog.compiler.targets import host_targets
 from spurdog.core.step import Score, Span, StepBatch
 from spurdog.runtime.device import Device
 from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.gpu import Gpu
 
 REFERENCE = np.load(Path(__file__).parent / "reference" / "logits.npz")
 TOKENS = REFERENCE["tokens"]
@@ -22,7 +23,7 @@ every_target = pytest.mark.parametrize("target", HERE, ids=lambda target: target
 
 @contextmanager
 def running(bundle, threads=2, context=None):
-    device = Device(threads=threads)
+    device = Gpu("vulkan") if bundle.manifest.program.target == "vulkan" else Device(threads=threads)
     executor = BundleExecutor(bundle, device, PAGES, context or bundle.manifest.shape.max_context)
     try:
         yield executor
@@ -63,14 +64,16 @@ def assert_like_reference(bundle, case, error, agreement):
     assert (found.argmax(1) == top[:, 0]).mean() > agreement
 
 
-def assert_same_bits(bundle):
+def assert_same_bits(bundle, rounds=2):
     """Whatever the chunks, the neighbours, the threads and the unused slots."""
     prompts, dice = [TOKENS, TOKENS[::-1][:170], TOKENS[50:90]], random.Random(0)
     with running(bundle, threads=1) as executor:
         solo = [all_logits(executor, prompt, chunk=128) for prompt in prompts]
-    for threads in (2, 3):
+    for threads in range(2, 2 + rounds):
         with running(bundle, threads) as executor:
-            executor.pool.array[:] = 0xFF  # NaN as a float of any width.
+            executor.pool.write(
+                0, np.full(executor.pool.size, 0xFF, np.uint8)
+            )  # NaN as a float of any width.
             shuffled = dice.sample(range(PAGES), PAGES)
             tables, done = [shuffled[n :: len(prompts)] for n in range(len(prompts))], [0] * len(prompts)
             while unfinished := [n for n, prompt in enumerate(prompts) if done[n] < len(prompt)]:

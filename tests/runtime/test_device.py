@@ -47,7 +47,7 @@ def test_default_threads_are_the_physical_cores_within_the_quota(tmp_path, monke
     assert device.default_threads() == expected
 
 
-@pytest.mark.parametrize("options", [{"name": "tpu"}, {"threads": 0}, {"threads": 65}, {"threads": 1.5}])
+@pytest.mark.parametrize("options", [{"threads": 0}, {"threads": 65}, {"threads": 1.5}])
 def test_a_device_that_cant_be_made_is_refused(options):
     with pytest.raises(ConfigError):
         Device(**options)

@@ -126,7 +126,7 @@ def test_truncated_weights(exports, tensors, tmp_path, suffix, size):
         ({"tokenizer_config": "missing.json"}, ModelError, "missing.json, given as tokenizer_config"),
         ({"config": None}, ConfigError, "config must be a path"),
         ({"chunk_block_size": 2}, ConfigError, "only whole prompts"),
-        ({"device": "hip"}, ConfigError, "'hip' is not supported"),
+        ({"device": "hip"}, ConfigError, "runs only on the CPU"),
         ({"device_block_count": 0}, ConfigError, "at least 1"),
         ({"device_block_count": 10**10}, ConfigError, "is free beside the weights"),
         ({"device_block_count": 8, "kv_cache_tokens": 64}, ConfigError, "Give one"),

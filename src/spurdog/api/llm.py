@@ -15,12 +15,14 @@ from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids
 from spurdog.api.requests import Request, chat_ids, chat_request, prompt_request
 from spurdog.api.results import results_of
 from spurdog.api.text_stream import TextStream
-from spurdog.core.errors import ClosedError, RequestError
+from spurdog.core.errors import ClosedError, ConfigError, RequestError
 from spurdog.core.options import ChatOptions, Options, TemplateOptions
 from spurdog.core.outputs import GenerationResult, ModelInfo, Stats
 from spurdog.engine.engine import Engine
 from spurdog.engine.handle import GenerationHandle
 from spurdog.runtime.device import Device
+from spurdog.runtime.discovery import CPU, parse_device
+from spurdog.runtime.gpu import Gpu
 from spurdog.runtime.manager import SystemManager
 from spurdog.runtime.worker import Worker
 
@@ -31,8 +33,10 @@ class LLM:
     Args:
         model: A Hugging Face Hub id, a checkpoint folder or a bundle folder.
         weights: How the weights are stored. The default is int8, or whatever a bundle has.
-        device: The IREE device. The default is "local-task", the CPU.
-        threads: The device's threads.
+        device: The IREE device. The default is "local-task", the CPU. GPUs are "vulkan", "cuda", "hip"
+            and "metal", with a number if there are several, as in "cuda:1".
+        target: The CPU's kernel set. The default is the fastest that runs here.
+        threads: The CPU's threads.
         kv_cache_tokens: The size of the KV pool. The default holds a full context and 16 ordinary chats.
         max_context: A lower limit than the model's own on prompt plus reply.
         manager: Shares that manager's device and threads. Without it, the model has its own.
@@ -49,6 +53,7 @@ class LLM:
         *,
         weights: str | None = None,
         device: str | None = None,
+        target: str | None = None,
         threads: int | None = None,
         kv_cache_tokens: int | None = None,
         max_context: int | None = None,
@@ -70,7 +75,7 @@ class LLM:
             step_timeout=step_timeout,
             prefix_caching=prefix_caching,
         )
-        self._start(lambda _: open_bundle(model, weights, chat_template), settings)
+        self._start(partial(open_bundle, model, weights, target, chat_template), settings)
 
     @classmethod
     def from_vmfb(
@@ -93,7 +98,7 @@ class LLM:
         prefix_caching: bool = True,
         chat_template: str | Path | None = None,
     ) -> Self:
-        """Loads a sharktank export. The arguments from `device` on are `LLM`'s.
+        """Loads a sharktank export. The arguments from `device` on are `LLM`'s. It runs only on the CPU.
 
         Args:
             vmfb: The compiled export, or its `.mlir`, which is compiled for this machine and cached.
@@ -114,12 +119,17 @@ class LLM:
             step_timeout=step_timeout,
             prefix_caching=prefix_caching,
         )
+        if (manager._driver if manager else parse_device(device or CPU)[0]) != CPU:
+            raise ConfigError(
+                "A sharktank export runs only on the CPU. Leave the device out, or for a GPU serve the "
+                "checkpoint itself."
+            )
         llm = cls.__new__(cls)
         files = (vmfb, config, tokenizer, tokenizer_config, parameters)
         llm._start(partial(open_export, *files, chunk_block_size, chat_template), settings)
         return llm
 
-    def _start(self, open_model: Callable[[Device], Model], settings: Settings) -> None:
+    def _start(self, open_model: Callable[[Device | Gpu], Model], settings: Settings) -> None:
         self._engine, self._codec, self._info, self._own_manager, worker = start(open_model, settings)
         weakref.finalize(self, _release_later, worker, self._engine, self._own_manager)
 

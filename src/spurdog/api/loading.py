@@ -11,7 +11,9 @@ from spurdog.api.sizing import MEMORY_SHARE, check_count, choose_context, choose
 from spurdog.core.errors import ConfigError
 from spurdog.core.outputs import ModelInfo
 from spurdog.engine.engine import Engine
-from spurdog.runtime.device import Device, available_memory, canonical_name
+from spurdog.runtime.device import Device
+from spurdog.runtime.discovery import parse_device
+from spurdog.runtime.gpu import Gpu
 from spurdog.runtime.manager import SystemManager
 from spurdog.runtime.worker import Worker
 from spurdog.text.codec import TextCodec
@@ -56,7 +58,7 @@ class Started(NamedTuple):
     worker: Worker
 
 
-def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
+def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> Started:
     with ExitStack() as undo:
         manager, own_manager = settings.manager, None
         if manager is None:
@@ -66,10 +68,10 @@ def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
         device = manager.device
         _check_device(device, settings)
 
-        available = available_memory()  # Opening an export already reads its weights in.
+        available = device.memory  # Opening an export already reads its weights in.
         model = open_model(device)
         context = choose_context(settings.max_context, model.max_context)
-        pages = _pages(model, context, available - model.weight_bytes, settings)
+        pages = _pages(model, device, context, available - model.weight_bytes, settings)
         info = ModelInfo(
             name=model.name,
             device=device.name,
@@ -85,7 +87,7 @@ def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
 
         worker = manager._model_fiber().worker
         engine = Engine(
-            model.executor(device, pages, context),
+            model.executor(pages, context),
             model.codec,
             worker,
             info.max_queue,
@@ -98,9 +100,13 @@ def start(open_model: Callable[[Device], Model], settings: Settings) -> Started:
     return Started(engine, model.codec, info, own_manager, worker)
 
 
-def _check_device(device: Device, settings: Settings) -> None:
-    if settings.device is not None and canonical_name(settings.device) != device.name:
-        raise ConfigError(f"device is {settings.device} but the manager's is {device.name}. Leave it out.")
+def _check_device(device: Device | Gpu, settings: Settings) -> None:
+    number = device.info.number if isinstance(device, Gpu) else None
+    if settings.device and parse_device(settings.device) not in ((device.name, None), (device.name, number)):
+        own = device.name if number is None else f"{device.name}:{number}"
+        raise ConfigError(f"device is {settings.device} but the manager's is {own}. Leave it out.")
+    if settings.threads is not None and isinstance(device, Gpu):
+        raise ConfigError(f"threads is for the CPU, but the device is {device.name}. Leave it out.")
     if settings.threads is not None and settings.threads != device.threads:
         raise ConfigError(
             f"threads is {settings.threads} but the manager has {device.threads}, and it owns them. "
@@ -108,11 +114,19 @@ def _check_device(device: Device, settings: Settings) -> None:
         )
 
 
-def _pages(model: Model, context: int, spare: int, settings: Settings) -> int:
+def _pages(model: Model, device: Device | Gpu, context: int, spare: int, settings: Settings) -> int:
     tokens = settings.kv_cache_tokens
     if settings.device_block_count:
         tokens = settings.device_block_count * model.page_tokens
     pages = choose_pages(tokens, context, model.page_tokens, model.page_bytes, spare)
+    if isinstance(device, Gpu):
+        most = device.info.largest_buffer // model.page_bytes
+        pages = pages if tokens else min(pages, max(most, 1))
+        what, way_out = (
+            f"A KV cache of {pages * model.page_tokens:,} tokens",
+            f"Ask for at most {most * model.page_tokens:,} tokens.",
+        )
+        device.check_size(what, pages * model.page_bytes, way_out)
     if tokens is None and model.device_block_count:
         # The count may have been chosen for a larger machine.
         room = max(pages, int(spare * MEMORY_SHARE) // model.page_bytes)

@@ -49,10 +49,11 @@ def open_bundle(
     device: Device | Gpu,
 ) -> Model:
     template = _template_file(chat_template)  # A mistake should not cost a download.
+    chosen = None
     if isinstance(device, Gpu):
         chosen = gpu_target(device.name, target, device.info.architecture)
-    else:
-        chosen = None if target is None else target_named(target, to_run=True)
+    elif target is not None:
+        chosen = target_named(target, to_run=True)
     bundle = prepare(model, weights, chosen, memory=device.memory)
     manifest, layout = bundle.manifest, layouts.layout_named(bundle.manifest.layout)
     assert layout

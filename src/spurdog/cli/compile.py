@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from spurdog.cli.options import say, weights_option
+from spurdog.cli.options import device_option, say, target_option, weights_option
+from spurdog.core.errors import ConfigError
 
 
 @click.command("compile")
@@ -18,9 +19,28 @@ from spurdog.cli.options import say, weights_option
     help="The folder to make.",
 )
 @weights_option
-def compile_model(model: str, output: Path, weights: str | None) -> None:
+@device_option
+@target_option
+def compile_model(
+    model: str, output: Path, weights: str | None, device: str | None, target: str | None
+) -> None:
     """Compile MODEL to a bundle folder, which can be served offline."""
     from spurdog.compiler.store import export
+    from spurdog.compiler.targets import gpu_target, target_named
+    from spurdog.runtime.discovery import CPU, choose_gpu, open_driver, parse_device
 
-    export(model, output, weights)
+    driver, number = parse_device(device or CPU)
+    if driver == CPU:
+        chosen = None if target is None else target_named(target, to_run=False)
+    else:
+        found = None
+        if driver == "hip" and target is None:  # No other program depends on the GPU.
+            try:
+                found = choose_gpu(driver, open_driver(driver), number).architecture
+            except ConfigError as error:
+                raise ConfigError(
+                    f"{error} To compile without it, give --target, such as gfx1100."
+                ) from error
+        chosen = gpu_target(driver, target, found)
+    export(model, output, weights, chosen)
     say(f"Wrote the bundle to {output}")

@@ -10,15 +10,24 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 weights_option = click.option(
     "--weights", metavar="FORMAT", help="How the weights are stored.  [default: int8, or what a bundle has]"
 )
+device_option = click.option(
+    "--device",
+    metavar="NAME",
+    help="cpu, vulkan, cuda, hip or metal, or one GPU as in cuda:1.  [default: cpu]",
+)
+target_option = click.option(
+    "--target",
+    metavar="NAME",
+    help="The CPU's kernel set, or hip's architecture.  [default: the best for this machine]",
+)
 
 
 def model_options(command: _Command) -> _Command:
     options = [
         weights_option,
-        click.option("--device", metavar="NAME", help="The IREE device.  [default: local-task, the CPU]"),
-        click.option(
-            "--threads", type=int, metavar="N", help="Threads to compute on.  [default: one a core]"
-        ),
+        device_option,
+        target_option,
+        click.option("--threads", type=int, metavar="N", help="The CPU's threads.  [default: one a core]"),
         click.option(
             "--kv-cache-tokens",
             type=int,

@@ -17,15 +17,15 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 _LISTS = ("--parameters", "--device_ids")
 _SHARING = ("none", "trie")
-_NO_GPU = "the device is the CPU"
+_OWN_MEMORY = "spurdog manages a device's memory itself"
 _WITHOUT_EFFECT = {
     "device_ids": "the CPU is one device",
     "program_isolation": "one thread makes every call",
     "use_native_impls": "there is one sampler",
-    "amdgpu_async_allocations": _NO_GPU,
-    "amdgpu_async_caching": _NO_GPU,
-    "amdgpu_allow_device_reuse": _NO_GPU,
-    "amdgpu_allocators": _NO_GPU,
+    "amdgpu_async_allocations": _OWN_MEMORY,
+    "amdgpu_async_caching": _OWN_MEMORY,
+    "amdgpu_allow_device_reuse": _OWN_MEMORY,
+    "amdgpu_allocators": _OWN_MEMORY,
 }
 _EXPORT_FILES = {
     "model_config": "config",
@@ -98,6 +98,10 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
     given = {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
     if path := given.pop("server_config", None):
         given = _server_config(Path(path)) | given
+    if given.get("device", "cpu") not in ("cpu", "local-task") and (ids := given.pop("device_ids", None)):
+        if not isinstance(ids, list | tuple) or len(ids) > 1 or ":" in given["device"]:
+            raise click.UsageError("A model runs on one GPU. Give one number, in --device_ids or --device.")
+        given["device"] += f":{ids[0]}"
     for name, reason in _WITHOUT_EFFECT.items():
         if given.pop(name, None):
             say(f"Note: {name} has no effect, since {reason}.")
@@ -117,6 +121,8 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
         raise click.UsageError(f"--vmfb also needs {' and '.join(missing)}.")
     if "weights" in given:
         raise click.UsageError("--weights goes with MODEL. An export's are given with --parameters.")
+    if "target" in given:
+        raise click.UsageError("--target goes with MODEL. An export has its own kernels, so leave it out.")
     arguments = {_EXPORT_FILES.get(name, name): value for name, value in given.items()}
     return Launch(lambda: spurdog.LLM.from_vmfb(vmfb, **arguments), num_beams)
 

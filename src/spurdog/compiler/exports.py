@@ -48,11 +48,7 @@ def _check_machine(source: Path, needs: Needs) -> None:
 
 def _compiled(source: Path, digest: str) -> Path:
     target = host_target()
-    flags = [
-        "--iree-hal-target-device=local",
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        *target.compiler_flags,
-    ]
+    flags = target.compiler_flags
     key = cache.key_of(digest, flags, _TILED, platform.machine(), metadata.version("iree-base-runtime"))
 
     def build(folder: Path) -> None:

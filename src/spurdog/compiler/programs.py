@@ -9,6 +9,7 @@ from pathlib import Path
 
 from spurdog.compiler import cache
 from spurdog.compiler.generator import compile_program
+from spurdog.compiler.gpu_kernels.memory import GpuGeometry
 from spurdog.compiler.kernels.memory import PAGE, Geometry
 from spurdog.compiler.layouts import Layout
 from spurdog.compiler.progress import progress
@@ -18,11 +19,13 @@ from spurdog.core.errors import ModelError
 from spurdog.core.files import read_object
 from spurdog.core.shape import Shape
 
+_GPU_PRODUCTS_PER_SECOND = 2e12  # An estimate. It sets only how many rows a step takes.
+
 
 def _generator_digest() -> str:
     package = resources.files("spurdog.compiler")
     files = [package / "generator.py", package / "layouts.py"]
-    for folder in ("kernels", "mlir"):
+    for folder in ("kernels", "gpu_kernels", "mlir"):
         files += sorted(
             (f for f in (package / folder).iterdir() if f.name.endswith(".py")), key=lambda f: f.name
         )
@@ -60,7 +63,12 @@ def program_for(shape: Shape, layout: Layout, target: Target, bundle: Path) -> t
     def build(folder: Path) -> None:
         with progress(f"Compiling the program for {target.name}"):
             compile_program(shape, layout, target, folder / PROGRAM)
-        geometry = Geometry(shape, layout, target.ops)
+        geometry: Geometry | GpuGeometry
+        if target.ops:
+            geometry = Geometry(shape, layout, target.ops)
+            speed = target.ops.tuning.products_per_second / (1 if geometry.quantized else 3)
+        else:
+            geometry, speed = GpuGeometry(shape, layout), _GPU_PRODUCTS_PER_SECOND
         built = Program(
             key=key,
             sha256=hashlib.sha256((folder / PROGRAM).read_bytes()).hexdigest(),
@@ -72,7 +80,7 @@ def program_for(shape: Shape, layout: Layout, target: Target, bundle: Path) -> t
             tile_rows=geometry.tile_rows,
             work_words=sum(geometry.sections.values()),
             logits_words=geometry.logits_words,
-            products_per_second=target.ops.tuning.products_per_second / (1 if geometry.quantized else 3),
+            products_per_second=speed,
         )
         (folder / MANIFEST).write_text(json.dumps({"program": asdict(built)}, indent=2))
 

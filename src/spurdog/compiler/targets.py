@@ -1,6 +1,7 @@
-"""The CPUs that programs are built for, and which of them this machine is."""
+"""The processors that programs are built for, and which CPU this machine is."""
 
 import platform
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,25 +12,40 @@ from pathlib import Path
 from spurdog.compiler.kernels.targets import Avx2, Avx512Vnni, AvxVnni, KernelSet, Neon, Tuning
 from spurdog.core.errors import ConfigError
 
+_GPU_FLAGS = {
+    "vulkan": "--iree-vulkan-target={}",
+    "cuda": "--iree-cuda-target={}",
+    "hip": "--iree-rocm-target={}",
+    "metal": "--iree-metal-compile-to-metallib=false",  # Source, so that building it needs no Xcode.
+}
+# These drivers finish compiling for their own GPU, so one program for the oldest suits them all.
+_OLDEST = {"vulkan": "vp_android_baseline_2022", "cuda": "sm_60", "metal": ""}
+
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    ops: KernelSet
-    cpu: str
+    ops: KernelSet | None
+    """None for a GPU: they all have one kernel set."""
+    processor: str
     features: tuple[str, ...] = ()
     """What a CPU must have to run it, by LLVM's names."""
     machine: str = ""
     """The architecture, if it needs a particular one."""
+    driver: str = "local"
 
     @property
     def compiler_flags(self) -> list[str]:
+        if self.driver in _GPU_FLAGS:
+            return [f"--iree-hal-target-device={self.driver}", _GPU_FLAGS[self.driver].format(self.processor)]
         features = ",".join(f"+{name}" for name in self.features)
         triple = [f"--iree-llvmcpu-target-triple={self.machine}-unknown-unknown-eabi-elf"] * bool(
             self.machine
         )
         return [
-            f"--iree-llvmcpu-target-cpu={self.cpu}",
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-cpu={self.processor}",
             f"--iree-llvmcpu-target-cpu-features={features}",
             *triple,
         ]
@@ -80,6 +96,20 @@ def host_targets() -> list[Target]:
 
 def host_target() -> Target:
     return host_targets()[0]
+
+
+def gpu_target(driver: str, asked: str | None, found: str | None) -> Target:
+    """`asked` is the user's target, and `found` is the architecture of the GPU, if it is at hand."""
+    if driver in _OLDEST:
+        if asked is not None:
+            raise ConfigError(f"One {driver} program suits every GPU, so it takes no target. Leave it out.")
+        return Target(driver, None, _OLDEST[driver], driver=driver)
+    architecture = found if asked is None else asked
+    if not isinstance(architecture, str) or not re.fullmatch("gfx[0-9a-f]+", architecture):
+        raise ConfigError("A hip program suits one AMD architecture. Give it as the target, such as gfx1100.")
+    if found not in (None, architecture):
+        raise ConfigError(f"The target is {architecture} but this GPU is {found}. Leave the target out.")
+    return Target(f"hip-{architecture}", None, architecture, driver=driver)
 
 
 def target_named(name: str, *, to_run: bool) -> Target:

@@ -121,18 +121,20 @@ class ModelInfo:
     name: str
     device: str
     threads: int
+    """0 on a GPU."""
     kernels: str
     weights: str
     max_context: int
     kv_cache_tokens: int
     kv_cache_bytes: int
-    """The most that the pool can come to: it costs memory only as it is used."""
+    """The most that the pool can come to. On the CPU it costs memory only as it is used."""
     kv_page_tokens: int
     max_queue: int
 
     def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}, " if self.threads else ""
         return (
-            f"{self.name} on {self.device}: {self.threads} thread{'s' * (self.threads != 1)}, "
+            f"{self.name} on {self.device}: {threads}"
             f"{self.kernels} kernels, {self.weights} weights, a context of {self.max_context:,} tokens, "
             f"a KV cache of {self.kv_cache_tokens:,} tokens (up to {self.kv_cache_bytes / 2**20:,.0f} MiB)"
         )

@@ -1,4 +1,4 @@
-"""An IREE device with a chosen number of threads, and host memory that it can use."""
+"""The CPU as an IREE device, with a chosen number of threads, and host memory that it can use."""
 
 import contextlib
 import mmap
@@ -16,6 +16,7 @@ import psutil
 from numpy.typing import NDArray
 
 from spurdog.core.errors import ConfigError
+from spurdog.runtime.discovery import CPU
 
 MAX_THREADS = 64  # IREE's limit for one executor.
 # Dispatches are tens of microseconds apart, and waking a sleeping worker takes as long.
@@ -25,12 +26,6 @@ _CGROUP = Path("/sys/fs/cgroup")
 _TASKS = Path("/proc/self/task")
 # IREE reads a driver's settings from process-wide flags.
 _FLAGS_LOCK = threading.Lock()
-
-
-def canonical_name(name: str) -> str:
-    if name not in ("cpu", "local-task"):
-        raise ConfigError(f"The device {name!r} is not supported. Use 'cpu' (also called 'local-task').")
-    return "local-task"
 
 
 def _cgroup_numbers(name: str) -> list[int]:
@@ -85,10 +80,25 @@ class HostBuffer:
     buffer: Any
     array: NDArray[np.uint8]
 
+    @property
+    def size(self) -> int:
+        return len(self.array)
+
+    def write(self, start: int, data: NDArray[np.uint8]) -> None:
+        self.array[start : start + len(data)] = data
+
+    def read(self, start: int, size: int) -> NDArray[np.uint8]:
+        """A view, not a copy."""
+        return self.array[start : start + size]
+
+    def copy(self, source: int, target: int, size: int) -> None:
+        self.write(target, self.read(source, size))
+
 
 class Device:
-    def __init__(self, name: str = "local-task", threads: int | None = None) -> None:
-        self.name = canonical_name(name)
+    name = CPU
+
+    def __init__(self, threads: int | None = None) -> None:
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
             raise ConfigError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
         self.threads = threads or default_threads()
@@ -102,6 +112,16 @@ class Device:
             with _inheriting_affinity():
                 self._driver = rt._binding.create_hal_driver(self.name)
                 self.hal = self._driver.create_default_device()
+
+    @property
+    def power(self) -> int:
+        """How many times a program's nominal speed it has."""
+        return self.threads
+
+    @property
+    def memory(self) -> int:
+        """What a model may take."""
+        return available_memory()
 
     def allocate(self, size: int) -> HostBuffer:
         """Zeroed memory that costs nothing until it is touched."""

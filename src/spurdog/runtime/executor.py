@@ -10,6 +10,7 @@ from spurdog.core.bundle import PARAMETER_SCOPE, Bundle, Manifest
 from spurdog.core.errors import ModelError
 from spurdog.core.step import Capabilities, StepBatch, StepCost, StepResult
 from spurdog.runtime.device import Device, HostBuffer
+from spurdog.runtime.gpu import Gpu, GpuBuffer
 from spurdog.runtime.sampling import answer
 
 _MAX_ROWS = 512
@@ -19,21 +20,19 @@ _STEP_SECONDS = 0.1
 _FEWEST_ROWS = 64
 
 
-def _step_cost(manifest: Manifest, threads: int) -> StepCost:
+def _step_cost(manifest: Manifest, power: int) -> StepCost:
     """In multiplications, or the number that would take as long."""
     shape = manifest.shape
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     row = shape.layers * shape.width * (2 * queries + 2 * keys + (2 + shape.gated) * shape.hidden)
     output = shape.vocab_size * shape.width
     pair, cached = shape.layers * queries * 5, shape.layers * keys * 40
-    budget = max(
-        _STEP_SECONDS * threads * manifest.program.products_per_second, _FEWEST_ROWS * (row + output)
-    )
+    budget = max(_STEP_SECONDS * power * manifest.program.products_per_second, _FEWEST_ROWS * (row + output))
     return StepCost(row / budget, pair / budget, cached / budget, output / budget)
 
 
 class BundleExecutor:
-    def __init__(self, bundle: Bundle, device: Device, total_pages: int, max_context: int) -> None:
+    def __init__(self, bundle: Bundle, device: Device | Gpu, total_pages: int, max_context: int) -> None:
         manifest, program = bundle.manifest, bundle.manifest.program
         self.capabilities = Capabilities(
             vocab_size=manifest.shape.vocab_size,
@@ -43,7 +42,7 @@ class BundleExecutor:
             max_rows=_MAX_ROWS,
             max_spans=_MAX_OUTPUTS,
             max_outputs=_MAX_OUTPUTS,
-            cost=_step_cost(manifest, device.threads),
+            cost=_step_cost(manifest, device.power),
         )
         self._program, self._threads = program, device.threads
         tables = _MAX_OUTPUTS * -(-max_context // program.page_tokens)
@@ -54,7 +53,7 @@ class BundleExecutor:
         self._views = [_as_words(buffer) for buffer in (self._plan, self._work, self.pool, self._logits)]
         self._load(bundle, device)
 
-    def _load(self, bundle: Bundle, device: Device) -> None:
+    def _load(self, bundle: Bundle, device: Device | Gpu) -> None:
         try:
             instance, weights = rt.VmInstance(), rt.ParameterIndex()
             weights.load(str(bundle.weights))
@@ -67,6 +66,11 @@ class BundleExecutor:
             )
         except (OSError, RuntimeError, ValueError, IndexError) as error:
             cause = str(error).strip().partition("\n")[0]
+            if isinstance(device, Gpu):
+                raise ModelError(
+                    f"Can't load the model on {device.info.name} ({cause}). If its memory is full, use a "
+                    "smaller cache or int4 weights."
+                ) from error
             raise ModelError(
                 f"Can't load {bundle.weights} ({cause}). Remove its folder and compile again."
             ) from error
@@ -83,18 +87,18 @@ class BundleExecutor:
         return self._invoke(batch)[:, : self.capabilities.vocab_size].copy()
 
     def _invoke(self, batch: StepBatch) -> NDArray[np.float32]:
+        page_bytes, logits_words = self._program.page_bytes, self._program.logits_words
         for source, target in batch.copies:
-            pages = self.pool.array.reshape(self.capabilities.total_pages, -1)
-            pages[target] = pages[source]
+            self.pool.copy(source * page_bytes, target * page_bytes, page_bytes)
         plan, counts = self._write_plan(batch)
-        self._plan.array[: 4 * len(plan)] = np.frombuffer(plan, np.uint8)
+        self._plan.write(0, np.frombuffer(plan, np.uint8))
         arguments = rt.VmVariantList(len(self._views) + len(counts) + 2)
         for view in self._views:
             arguments.push_ref(view)
         for count in (*counts, self._threads, self.capabilities.max_context):
             arguments.push_int(count)
         self._context.invoke(self._function, arguments, rt.VmVariantList(len(self._views)))
-        return self._logits.array.view(np.float32).reshape(_MAX_OUTPUTS, -1)[: counts[1]]
+        return self._logits.read(0, 4 * counts[1] * logits_words).view(np.float32).reshape(-1, logits_words)
 
     def _write_plan(self, batch: StepBatch) -> tuple["array[int]", tuple[int, int, int]]:
         """The plan that `Program` describes, and its counts of rows, outputs and tiles."""
@@ -131,5 +135,5 @@ class BundleExecutor:
             self.__dict__.pop(name, None)
 
 
-def _as_words(memory: HostBuffer) -> object:
-    return rt.HalBufferView(memory.buffer, [len(memory.array) // 4], rt.HalElementType.INT_32)
+def _as_words(memory: HostBuffer | GpuBuffer) -> object:
+    return rt.HalBufferView(memory.buffer, [memory.size // 4], rt.HalElementType.INT_32)

@@ -12,7 +12,9 @@ from types import MappingProxyType
 from typing import Protocol, Self
 
 from spurdog.core.errors import ClosedError, ConfigError
-from spurdog.runtime.device import Device, canonical_name
+from spurdog.runtime.device import Device
+from spurdog.runtime.discovery import CPU, parse_device
+from spurdog.runtime.gpu import Gpu
 from spurdog.runtime.worker import Fiber, Worker
 
 _log = logging.getLogger(__name__)
@@ -24,6 +26,24 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
+def _chosen(device: str, device_ids: Sequence[int | str] | None) -> tuple[str, int | None]:
+    driver, number = parse_device(device)
+    if device_ids is None:
+        return driver, number
+    given = [str(each) for each in device_ids] if isinstance(device_ids, list | tuple) else []
+    if driver == CPU and given != ["0"]:
+        raise ConfigError(
+            f"device_ids is {device_ids!r} but the CPU is one device. Pass [0] or leave it out."
+        )
+    if len(given) != 1 or not given[0].isdecimal():
+        raise ConfigError(
+            f"device_ids is {device_ids!r} but a model runs on one GPU. Pass one number, as in [0]."
+        )
+    if number not in (None, int(given[0])):
+        raise ConfigError(f"device_ids is {device_ids!r} but the device is {device}. Leave one out.")
+    return driver, int(given[0])
+
+
 class SystemManager:
     """A device, its thread count, and workers. Any thread may call any method, in any order.
 
@@ -31,10 +51,10 @@ class SystemManager:
     opened by whatever needs it first.
 
     Args:
-        device: The IREE device: "local-task", also called "cpu".
-        device_ids: Which devices of that kind to use. The CPU is one device, number 0.
-        async_allocs: Whether a device may defer allocations. The CPU never does, which suits both values.
-        threads: The device's threads. The default is one for each physical core that the process may use.
+        device: The IREE device: "local-task", also called "cpu", or "vulkan", "cuda", "hip" or "metal".
+        device_ids: Which device of that kind to use, as a list of one number. The CPU is number 0.
+        async_allocs: Whether a device may defer allocations. None does, which suits both values.
+        threads: The CPU's threads. The default is one for each physical core that the process may use.
     """
 
     def __init__(
@@ -45,16 +65,14 @@ class SystemManager:
         *,
         threads: int | None = None,
     ) -> None:
-        self._device_name = canonical_name(device)
-        if device_ids is not None and device_ids not in ([0], ["0"], (0,), ("0",)):
-            raise ConfigError(
-                f"device_ids is {device_ids!r} but the CPU is one device. Pass [0] or leave it out."
-            )
+        self._driver, self._number = _chosen(device, device_ids)
+        if self._driver != CPU and threads is not None:
+            raise ConfigError(f"threads is for the CPU, but the device is {device}. Leave it out.")
         if not isinstance(async_allocs, bool):
             raise ConfigError(f"async_allocs must be True or False, not {async_allocs!r}.")
         self._threads = threads
         self._lock = threading.RLock()
-        self._device: Device | None = None
+        self._device: Device | Gpu | None = None
         self._workers: list[Worker] = []
         self._names: set[str] = set()
         self._models: Fiber | None = None
@@ -70,11 +88,13 @@ class SystemManager:
         return self
 
     @property
-    def device(self) -> Device:
+    def device(self) -> Device | Gpu:
         with self._lock:
             self._check()
             if self._device is None:
-                self._device = Device(self._device_name, self._threads)
+                self._device = (
+                    Device(self._threads) if self._driver == CPU else Gpu(self._driver, self._number)
+                )
             return self._device
 
     @property
@@ -101,7 +121,7 @@ class SystemManager:
             device = self.device
             if worker not in self._workers:
                 raise ConfigError(f"{worker!r} is not this manager's. Make one with its create_worker.")
-            return Fiber(worker, MappingProxyType({"cpu0": device}))
+            return Fiber(worker, MappingProxyType({"cpu0" if self._driver == CPU else "gpu0": device}))
 
     def shutdown(self, timeout: float = _SHUTDOWN_SECONDS) -> None:
         """Closes its models, ends its workers and frees the device. It is idempotent.

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from spurdog.core.errors import CacheFullError, ClosedError, ConfigError
 from spurdog.runtime.device import HostBuffer
+from spurdog.runtime.gpu import GpuBuffer
 from spurdog.runtime.worker import Fiber
 
 
 class PagedCache:
     """One buffer on a fiber's device, in `pages` pages of `page_shape`. Any thread may use it.
 
-    It is allocated as a model's KV pool is, and costs memory only as pages are written.
+    It is allocated as a model's KV pool is. On the CPU it costs memory only as pages are written.
     """
 
     def __init__(
@@ -32,12 +33,11 @@ class PagedCache:
         if self.dtype.hasobject or not self.dtype.itemsize:
             raise ConfigError(f"A device can't hold {self.dtype}. Use a numeric dtype.")
         self.total_pages = pages
+        self._page_bytes = math.prod(self.page_shape) * self.dtype.itemsize
         self._device = fiber.device(0)
         self._lock = threading.Lock()
         self._check_device()
-        self._memory: HostBuffer | None = self._device.allocate(
-            pages * math.prod(self.page_shape) * self.dtype.itemsize
-        )
+        self._memory: HostBuffer | GpuBuffer | None = self._device.allocate(pages * self._page_bytes)
         self._free = list(reversed(range(pages)))
         self._taken: set[int] = set()
 
@@ -80,12 +80,18 @@ class PagedCache:
     def write(self, page: int, values: ArrayLike) -> None:
         """Fills a page. `values` is broadcast to `page_shape`."""
         with self._lock:
-            self._page(page)[...] = values
+            memory, data = self._open(), np.empty(self.page_shape, self.dtype)
+            self._check_taken(page)
+            data[...] = values
+            memory.write(page * self._page_bytes, data.reshape(-1).view(np.uint8))
 
     def read(self, page: int) -> NDArray[Any]:
         """A copy of a page."""
         with self._lock:
-            return self._page(page).copy()
+            memory = self._open()
+            self._check_taken(page)
+            data = memory.read(page * self._page_bytes, self._page_bytes)
+            return data.view(self.dtype).reshape(self.page_shape).copy()
 
     def close(self) -> None:
         with self._lock:
@@ -97,12 +103,7 @@ class PagedCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _page(self, page: int) -> NDArray[Any]:
-        array = self._open().array.view(self.dtype).reshape(self.total_pages, *self.page_shape)
-        self._check_taken(page)
-        return array[page, ...]
-
-    def _open(self) -> HostBuffer:
+    def _open(self) -> HostBuffer | GpuBuffer:
         self._check_device()
         if (memory := self._memory) is None:
             raise ClosedError("This PagedCache has been closed. Make a new one.")

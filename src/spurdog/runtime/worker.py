@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from spurdog.core.errors import ClosedError, ConfigError
 from spurdog.runtime.device import Device
+from spurdog.runtime.gpu import Gpu
 
 _log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -106,9 +107,9 @@ class Fiber:
     """A worker and the devices that it drives, from `SystemManager.create_fiber`."""
 
     worker: Worker
-    devices_dict: Mapping[str, Device]
+    devices_dict: Mapping[str, Device | Gpu]
 
-    def device(self, which: int | str = 0) -> Device:
+    def device(self, which: int | str = 0) -> Device | Gpu:
         """A device, by its position or its name in `devices_dict`."""
         for position, (name, device) in enumerate(self.devices_dict.items()):
             if which in (position, name):

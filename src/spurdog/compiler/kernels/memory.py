@@ -125,13 +125,10 @@ class Slot:
         self.value_scales = self.key_scales + PAGE
 
 
-class Step:
-    """A kernel's view of the plan (which `Program` describes) and of the workspace."""
+class Plan:
+    """A kernel's view of the plan, which `Program` describes."""
 
-    def __init__(self, k: Kernel, geometry: Geometry) -> None:
-        self._k, self._geometry = k, geometry
-        # Odd, so that the groups of a row don't compete for one cache set.
-        self._pitch = k.size("rows") | 1
+    _k: Kernel
 
     @property
     def plan(self) -> Pointer:
@@ -153,6 +150,15 @@ class Step:
         """Its first row, its row count and its page table."""
         at = self.plan + (self._k.size("rows") + number) * 3 + self._k.size("outputs")
         return at.index(), (at + 1).index(), self.plan + (at + 2).index()
+
+
+class Step(Plan):
+    """A kernel's view of the plan and of the workspace."""
+
+    def __init__(self, k: Kernel, geometry: Geometry) -> None:
+        self._k, self._geometry = k, geometry
+        # Odd, so that the groups of a row don't compete for one cache set.
+        self._pitch = k.size("rows") | 1
 
     def _section(self, name: str, element: str) -> Pointer:
         sections = self._geometry.sections

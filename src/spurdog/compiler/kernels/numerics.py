@@ -23,6 +23,8 @@ def nearest(values: Value, times: Operand) -> Value:
 def exp2(x: Value) -> Value:
     """Exactly 1 at 0 and exactly 0 from -127 down, so a masked position changes no bit. Needs x < 128."""
     x = x.max(-127)
+    if not x.block.exact_floats:  # The rounding below would be simplified away. This is only close.
+        return (x * math.log(2)).math("exp")
     shifted = x + (_ROUNDER + 127)
     fraction = x - (shifted - (_ROUNDER + 127))
     return _polynomial(fraction, (*_EXP2, 1.0)) * (shifted.bitcast("i32") << 23).bitcast("f32")

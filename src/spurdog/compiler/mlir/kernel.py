@@ -1,4 +1,4 @@
-"""One CPU kernel: its memory, its control flow, and the `stream.executable` that holds it."""
+"""One kernel: its memory, its control flow, and the `stream.executable` that holds it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Pointer:
     offset: int = 0
     """Kept apart from `base` so that it ends up in the instruction's displacement."""
     binding: str | None = None
+    space: str | None = None
 
     def __add__(self, count: Operand) -> Pointer:
         if isinstance(count, Value):
@@ -40,7 +41,7 @@ class Pointer:
 
     @property
     def _type(self) -> str:
-        return f"memref<{self.size}x{self.element}>"
+        return f"memref<{self.size}x{self.element}{f', {self.space}' if self.space else ''}>"
 
     def _place(self) -> str:
         at = self.kernel.lift(self.offset) if self.base is None else self.base + self.offset
@@ -88,6 +89,8 @@ class Variable:
 
 class Kernel(Block):
     """Takes the named bindings, then the named sizes. Workgroups form an (x, y) grid."""
+
+    _attributes = ""
 
     def __init__(self, name: str, bindings: Sequence[str], sizes: Sequence[str]) -> None:
         super().__init__()
@@ -140,15 +143,15 @@ class Kernel(Block):
         parameters = [f"%{name}: !stream.binding" for name in self.bindings]
         parameters += [f"%{name}: index" for name in self.sizes]
         body = "\n".join(self.prologue + self.lines)
-        # `no_pipeline` hands the body to LLVM as it is written.
+        # `no_pipeline` hands the body to the backend as it is written.
         return f"""stream.executable private @{self.name} {{
 stream.executable.export public @{self.name} workgroups(%x: index, %y: index) -> (index, index, index) {{
   %one = arith.constant 1 : index
   stream.return %x, %y, %one : index, index, index
 }}
 builtin.module {{
-func.func @{self.name}({", ".join(parameters)}) attributes {{
-  translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
+func.func @{self.name}({", ".join(parameters)}) attributes {{translation_info =
+  #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{self._attributes}>}} {{
 {body}
 return
 }}

@@ -32,6 +32,9 @@ INDEX = Type("index")
 class Block:
     """The lines of one function."""
 
+    exact_floats = True
+    """Whether floats are computed just as they are written. A GPU's driver may rearrange them."""
+
     def __init__(self) -> None:
         self.prologue: list[str] = []
         self.lines: list[str] = []
@@ -69,7 +72,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Floats are never fused or reordered, so an expression's bits are those that it spells out."""
+    """On a CPU floats are never fused or reordered, so an expression's bits are those that it spells out."""
 
     block: Block
     name: str
@@ -225,9 +228,9 @@ def join(parts: Sequence[Value]) -> Value:
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
-    """a * b + c, rounded once on a CPU that can."""
+    """a * b + c, rounded once on a processor that can."""
     names = ", ".join(a.block.lift(operand, a.type).name for operand in (a, b, c))
-    return a.block.op(f"vector.fma {names} : {a.type}", a.type)
+    return a.block.op(f"{'vector' if a.lanes else 'math'}.fma {names} : {a.type}", a.type)
 
 
 def intrinsic(name: str, result: Type, *arguments: Value) -> Value:
