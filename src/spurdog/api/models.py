@@ -70,6 +70,7 @@ def open_bundle(
         page_tokens=manifest.page_tokens,
         page_bytes=manifest.page_bytes,
         executor=partial(BundleExecutor, bundle, device),
+        step_timeout=1200.0 if isinstance(device, Gpu) and device.info.software else 120.0,
     )
 
 

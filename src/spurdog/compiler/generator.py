@@ -23,8 +23,6 @@ from spurdog.core.errors import ModelError
 from spurdog.core.shape import Shape
 
 _STACK_BYTES = 512 * 1024  # Half of what the runtime gives a worker.
-# Small parameters are bound together, and every Vulkan device can bind this much.
-_GPU_BUFFER_BYTES = 2**27
 
 
 def _step_module() -> Module:
@@ -122,9 +120,7 @@ def compile_program(shape: Shape, layout: Layout, target: Target, path: Path) ->
     from iree.compiler import tools  # Only a build needs it.
 
     flags = [
-        f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}"
-        if target.ops
-        else f"--iree-stream-resource-max-allocation-size={_GPU_BUFFER_BYTES}",
+        f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",
         *target.compiler_flags,
     ]
     try:
