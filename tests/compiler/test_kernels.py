@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import VARIANTS, outlier_tensors, write_checkpoint
+from families import FAMILIES
 from stepping import (
     HERE,
     REFERENCE,
@@ -115,3 +116,20 @@ def test_iree_run_module_runs_a_bundle(tiny_model, tmp_path):
         np.testing.assert_array_equal(
             np.load(tmp_path / "logits.npy").view(np.float32)[:300], all_logits(executor, [7])[0]
         )
+
+
+@every_target
+def test_a_far_position_turns_as_exactly_as_a_near_one(tmp_path, target):
+    """With a window of two, logits depend on the last three tokens and on nothing but their distances."""
+    config = FAMILIES["mistral"] | {
+        "sliding_window": 2,
+        "max_position_embeddings": 2**17,
+        "rope_theta": 2.0**24,
+    }
+    config |= {"head_dim": 48}  # So that each frequency is a power of two, and each angle exact.
+    with running(prepare(write_checkpoint(tmp_path, config), "bf16", target)) as executor:
+        near, far = (
+            executor.logits(StepBatch([Span([5, 6, 7], start, [0] * 2**13, [Draw((0, 0, 0), 300)])]))
+            for start in (1, 2**17 - 15)
+        )
+    np.testing.assert_allclose(far, near, atol=1e-3)

@@ -3,6 +3,7 @@
 import threading
 import zlib
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from spurdog.core.options import Params
 from spurdog.core.step import Capabilities, Draw, StepCost, StepResult
 from spurdog.engine.engine import Engine
 from spurdog.engine.handle import GenerationHandle
+from spurdog.engine.speculation import Speculator
 from spurdog.runtime.sampling import answer
 
 VOCAB = 26
@@ -122,7 +124,17 @@ class Rig:
     """An engine that moves only when told to, and whose pool is checked after each step."""
 
     def __init__(
-        self, *, pages=64, page_tokens=4, context=128, rows=16, spans=8, cost=None, limits=(), **engine
+        self,
+        *,
+        pages=64,
+        page_tokens=4,
+        context=128,
+        rows=16,
+        spans=8,
+        cost=None,
+        limits=(),
+        speculate=False,
+        **engine,
     ):
         cost = cost or StepCost(0, 0, 0, 0)
         self.model = PagedModel(
@@ -130,6 +142,13 @@ class Rig:
         )
         self.host = ManualHost()
         settings = {"max_queue": 1000, "step_timeout": 300.0, **engine}
+        if speculate:
+            small = replace(
+                self.model.capabilities,
+                cost=replace(cost, seconds=cost.seconds / 50, reading=cost.reading / 50),
+            )
+            self.draft = speculate(small) if callable(speculate) else None
+            settings["speculator"] = Speculator(self.model.capabilities, self.draft)
         self.engine = Engine(self.model, Letters(), self.host, **settings)
         self.stats = self.engine.stats
 

@@ -121,6 +121,7 @@ def compile_program(shape: Shape, layout: Layout, target: Target, path: Path) ->
 
     flags = [
         f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",
+        "--iree-input-demote-f64-to-f32=false",
         *target.compiler_flags,
     ]
     try:

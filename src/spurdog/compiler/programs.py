@@ -81,6 +81,7 @@ def program_for(shape: Shape, layout: Layout, target: Target, bundle: Path) -> t
             work_words=sum(geometry.sections.values()),
             logits_words=geometry.logits_words,
             products_per_second=speed,
+            draws=target.ops is not None,
         )
         (folder / MANIFEST).write_text(json.dumps({"program": asdict(built)}, indent=2))
 

@@ -27,6 +27,9 @@ class Program:
 
     Each output's row of `logits` is `logits_words` long: the logits as f32, padding, and in the
     last two words the first best token as i32 and the log of the sum of exponentials as f32.
+    If the program `draws`, the word before those is a sampled token, and the caller fills the six
+    before that: log2(e) over the temperature (0 for no draw), top_p and min_p as f32, how many
+    tokens may be drawn, and a 64-bit key.
     """
 
     key: str
@@ -43,6 +46,7 @@ class Program:
     logits_words: int
     products_per_second: float
     """The nominal speed of one thread, from which a step's budget is sized."""
+    draws: bool = False
 
 
 @dataclass(frozen=True)

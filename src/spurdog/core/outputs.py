@@ -112,6 +112,8 @@ class Stats:
     preemptions: int
     drops: int
     """Requests dropped before their end."""
+    drafted_tokens: int
+    accepted_drafts: int
 
 
 @dataclass(frozen=True, slots=True)

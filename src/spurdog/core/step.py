@@ -20,6 +20,13 @@ class StepCost:
     """Each cached position that a span reads, however many tokens the span feeds."""
     output: float
     """Each row that something is wanted of."""
+    seconds: float = 0.0
+    """The nominal time of a full budget."""
+    reading: float = 0.0
+    """The nominal seconds that every step spends on reading the weights, besides."""
+
+    def seconds_for(self, share: float) -> float:
+        return self.reading + share * self.seconds
 
     def of(self, start: int, count: int, outputs: int) -> float:
         """The cost of feeding `count` tokens from position `start`."""
@@ -53,6 +60,8 @@ class Capabilities:
     """If not, they are normalized over the known logits alone."""
     scores_prompts: bool = True
     """If not, only a span's last row can be wanted."""
+    checks_guesses: bool = False
+    """Whether a row's bits are the same in any span, which exact speculation needs."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,13 @@ from spurdog.core.step import Capabilities
 from spurdog.core.text import Codec, Form
 from spurdog.engine.beams import BeamSearch
 from spurdog.engine.jobs import Job, Sampling
+from spurdog.engine.lookup import Lookup
 from spurdog.engine.reply import Reply
 from spurdog.engine.sequence import Sequence
 from spurdog.engine.steering import Steering
 from spurdog.engine.stream import Stream
+
+_MOST_LOOKUPS = 16  # A larger request keeps the engine too busy to guess.
 
 
 def admit(
@@ -22,6 +25,7 @@ def admit(
     codec: Codec,
     param: str,
     abandon: Callable[[Stream], None],
+    speculate: bool,
 ) -> tuple[Stream, list[Job]]:
     vocab_size, width = min(codec.vocab_size, limits.vocab_size), params.width
     _check_options(params, form, vocab_size)
@@ -45,7 +49,18 @@ def admit(
         if form.guide or Steering.is_needed(params):
             end_ids = frozenset(token for token in replies[index].end_ids if token < vocab_size)
             steering = Steering(prompt, params, end_ids, form.guide and form.guide.copy())
-        return Sequence(prompt, params, vocab_size, index % width, steering)
+        made = Sequence(prompt, params, vocab_size, index % width, steering)
+        made.longest = len(prompt) + replies[index].room
+        # Steering needs each token before it can adjust the next.
+        if (
+            speculate
+            and not steering
+            and params.num_beams == 1
+            and replies[index].room > 2
+            and len(replies) <= _MOST_LOOKUPS
+        ):
+            made.lookup = Lookup(made.tokens)
+        return made
 
     if params.num_beams > 1:
         firsts = range(0, len(replies), width)

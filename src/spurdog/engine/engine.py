@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from collections.abc import Sequence as Many
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from spurdog.core.text import Codec, Form
 from spurdog.engine.admission import admit
 from spurdog.engine.jobs import Job
 from spurdog.engine.scheduler import Plan, Scheduler
+from spurdog.engine.speculation import Speculator
 from spurdog.engine.stream import Stream
 from spurdog.engine.waiters import Waiter, wake
 from spurdog.engine.watchdog import Watchdog
@@ -48,10 +50,12 @@ class Engine:
         step_timeout: float,
         *,
         prefix_caching: bool = True,
+        speculator: Speculator | None = None,
     ) -> None:
         self._executor = executor
         self._limits = executor.capabilities
         self._codec = codec
+        self._speculator = speculator
         self._host = host
         self._max_queue = max_queue
         self._step_timeout = step_timeout
@@ -91,7 +95,14 @@ class Engine:
                 param=param,
             )
         stream, jobs = admit(
-            prompts, params, form or Form(), self._limits, self._codec, param, self._inbox.put
+            prompts,
+            params,
+            form or Form(),
+            self._limits,
+            self._codec,
+            param,
+            self._inbox.put,
+            bool(self._speculator),
         )
         with self._lock:
             self.check()
@@ -123,6 +134,8 @@ class Engine:
                 generated_tokens=self._generated_tokens,
                 preemptions=scheduler.preemptions,
                 drops=self._drops,
+                drafted_tokens=self._speculator.drafted if self._speculator else 0,
+                accepted_drafts=self._speculator.accepted if self._speculator else 0,
             )
 
     def check(self) -> None:
@@ -203,6 +216,9 @@ class Engine:
                 self._watchdog.disarm()
                 return
             self._start(plan)
+            rooms = self._speculator.reserve(plan, self._scheduler) if self._speculator else []
+        if self._speculator and rooms:
+            self._speculator.extend(plan, rooms)
         result = self._executor.run(plan.batch)
         to_wake: list[Waiter] = []
         try:
@@ -210,8 +226,7 @@ class Engine:
                 if self._error:
                     return
                 self._steps += 1
-                self._scheduler.advance(plan)
-                self._publish(plan, result, to_wake)
+                self._publish(plan, self._advance(plan, result), to_wake)
                 self._host.call_soon(self._pump)
         finally:
             wake(to_wake)
@@ -234,10 +249,24 @@ class Engine:
             self._prompt_tokens += len(sequence.tokens)
             self._cached_tokens += cached
 
-    def _publish(self, plan: Plan, result: StepResult, to_wake: list[Waiter]) -> None:
+    def _advance(self, plan: Plan, result: StepResult) -> list[Many[Choice]]:
+        """Gives each span's answers, less those that followed a wrong guess."""
+        answers, accepted = list(result.choices), 0
+        for number, (sequence, span) in enumerate(zip(plan.sequences, plan.spans, strict=True)):
+            guesses, right = span.tokens[sequence.pending :], 0
+            while right < len(guesses) and answers[number][right].token == guesses[right]:
+                right += 1
+            if guesses:
+                answers[number], accepted = answers[number][: right + 1], accepted + right
+            self._scheduler.advance(sequence, span, guesses[:right])
+        if self._speculator:
+            self._speculator.settle(accepted)
+        return answers
+
+    def _publish(self, plan: Plan, answers: list[Many[Choice]], to_wake: list[Waiter]) -> None:
         news: dict[Stream, list[tuple[int, Choice]]] = {}
         jobs: list[Job] = [sequence.job for sequence in plan.sequences]
-        for job, sequence, choices in zip(jobs, plan.sequences, result.choices, strict=True):
+        for job, sequence, choices in zip(jobs, plan.sequences, answers, strict=True):
             try:
                 if any(math.isnan(choice.logprob) for choice in choices):
                     raise EngineError("The model's logits are not finite. Its weights may be damaged.")
@@ -267,6 +296,8 @@ class Engine:
         try:
             self._executor.close()
             del self._executor
+            if self._speculator:
+                self._speculator.close()
             self._watchdog.join(_JOIN_SECONDS)
         finally:
             self._released.set()

@@ -35,7 +35,7 @@ class Sampling:
             scores, choices = choices[: len(sequence.unscored)], choices[len(sequence.unscored) :]
             sequence.unscored = sequence.unscored[len(scores) :]
             reply.prompt_scores += scores
-        for choice in choices:
+        for choice in choices[-1:]:  # Any before it were guesses, which the sequence has already.
             sequence.tokens.append(choice.token)
             if sequence.steering and choice.token not in reply.end_ids:
                 sequence.steering.accept(choice.token)

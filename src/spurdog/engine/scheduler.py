@@ -7,6 +7,7 @@ keeps its pages and finishes, and nothing can livelock.
 
 from bisect import bisect_right
 from collections import OrderedDict
+from collections.abc import Sequence as Many
 
 from spurdog.core.step import Capabilities, Span, StepBatch
 from spurdog.engine.page_pool import PagePool
@@ -31,6 +32,10 @@ class Plan:
     @property
     def batch(self) -> StepBatch:
         return StepBatch(self.spans, self.copies)
+
+    @property
+    def spent(self) -> float:
+        return 1 - self._budget
 
     def affords(self, sequence: Sequence, start: int) -> int:
         """How many tokens fit, from `start`. The first span always gets the fewest that can run."""
@@ -59,6 +64,21 @@ class Plan:
             self._rows -= count
             self._outputs -= len(wants)
         return count == sequence.pending
+
+    def guess(self, number: int, tokens: list[int]) -> int:
+        """Adds guessed tokens to a span of one, and gives how many fitted."""
+        span, sequence = self.spans[number], self.sequences[number]
+        each = self._cost.of(span.start + len(tokens), 1, 1) - self._cost.cached * (span.start + len(tokens))
+        count = min(
+            len(tokens), self._rows, self._outputs, max(0, int(self._budget / each)) if each else len(tokens)
+        )
+        if count:
+            wants = [sequence.draw(span.start + 1 + row) for row in range(count + 1)]
+            self.spans[number] = Span([*span.tokens, *tokens[:count]], span.start, span.pages, wants)
+            self._budget -= count * each
+            self._rows -= count
+            self._outputs -= count
+        return count
 
 
 class Scheduler:
@@ -109,13 +129,22 @@ class Scheduler:
             self._admit(plan)
         return plan
 
-    def advance(self, plan: Plan) -> None:
-        """Records a step that ran, and offers the pages that it filled for reuse."""
-        for sequence, span in zip(plan.sequences, plan.spans, strict=True):
-            sequence.computed += len(span.tokens)
-            if self._prefix_caching:
-                for page in self._pages_filled(span):
-                    self.pool.publish(sequence.pages[page], sequence.digest(page, self._page_tokens))
+    def reserve(self, sequence: Sequence, guesses: int) -> int:
+        """Finds slots for guesses after a sequence's tokens, if there are pages to spare. Gives how many."""
+        size, length = self._page_tokens, len(sequence.tokens)
+        end = min(length + guesses, sequence.longest - 1)
+        lacking = -(-end // size) - len(sequence.pages)
+        if 0 < lacking <= self.pool.total - self.pool.used - len(self.running):
+            sequence.pages += self.pool.take(lacking) or []
+        return max(0, min(end, len(sequence.pages) * size) - length)
+
+    def advance(self, sequence: Sequence, span: Span, right: Many[int]) -> None:
+        """Records a span that ran, with its right guesses, and offers its full pages for reuse."""
+        sequence.computed += min(len(span.tokens), sequence.pending) + len(right)
+        sequence.tokens += right
+        if self._prefix_caching:
+            for page in range(span.start // self._page_tokens, sequence.computed // self._page_tokens):
+                self.pool.publish(sequence.pages[page], sequence.digest(page, self._page_tokens))
 
     def check(self) -> None:
         self.pool.check(page for sequence in self.running for page in sequence.pages)

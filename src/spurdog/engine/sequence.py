@@ -8,6 +8,7 @@ from typing import Any
 
 from spurdog.core.options import Params
 from spurdog.core.step import Draw, Score, Want
+from spurdog.engine.lookup import Lookup
 from spurdog.engine.steering import Steering
 
 
@@ -32,11 +33,15 @@ class Sequence:
         self.parked = False
         """Whether it waits to be given its next token, as a beam does for the others."""
         self.steering = steering
+        self.lookup: Lookup | None = None
+        """Only a sequence that may be given guesses has one."""
+        self.longest = 0
+        """The most tokens that it can come to."""
         self.unscored = range(len(prompt) - 1 if params.prompt_logprobs is not None else 0)
         """The prompt's rows that have yet to score the token after them."""
         self._params = params
         self._choice = choice
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._digests: list[bytes] = []
 
@@ -53,17 +58,17 @@ class Sequence:
         """What is wanted of the rows before `end`."""
         top = self._params.prompt_logprobs or 0
         scores: list[Want] = [
-            Score(self.tokens[row + 1], top, self._vocab_size)
+            Score(self.tokens[row + 1], top, self.vocab_size)
             for row in self.unscored[: max(0, end - self.unscored.start)]
         ]
-        return [*scores, self._draw()] if end == len(self.tokens) else scores
+        return [*scores, self.draw(end)] if end == len(self.tokens) else scores
 
-    def _draw(self) -> Draw:
-        """How to sample the next token. Its key has the position, so no history of steps can change it."""
+    def draw(self, position: int) -> Draw:
+        """How to sample a token. Its key has the position, so no history of steps can change it."""
         params = self._params
         return Draw(
-            (self._seed, self._choice, len(self.tokens)),
-            self._vocab_size,
+            (self._seed, self._choice, position),
+            self.vocab_size,
             params.temperature,
             params.top_p,
             params.top_k,

@@ -54,6 +54,8 @@ class Stream:
             kept = 0
             self._latest = {}
             for index, choice in choices:
+                if self.replies[index].finish_reason:
+                    continue  # It ended among the guesses that this step accepted.
                 reply = self._mark(index)
                 kept += reply.append(choice)
                 if reply.finish_reason:

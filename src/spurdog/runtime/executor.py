@@ -1,6 +1,7 @@
 """Runs a bundle's `step` function."""
 
 from array import array
+from itertools import islice
 
 import iree.runtime as rt
 import numpy as np
@@ -11,24 +12,28 @@ from spurdog.core.errors import ModelError
 from spurdog.core.step import Capabilities, StepBatch, StepCost, StepResult
 from spurdog.runtime.device import Device, HostBuffer
 from spurdog.runtime.gpu import Gpu, GpuBuffer
-from spurdog.runtime.sampling import answer
+from spurdog.runtime.sampling import answer, program_request
 
 _MAX_ROWS = 512
 _MAX_OUTPUTS = 128
 _STEP_SECONDS = 0.1
 # Reading the weights takes as long as this many rows, so a slow model's steps are never smaller.
 _FEWEST_ROWS = 64
+_BYTES_PER_SECOND = 12e9  # What one thread reads from memory.
+_NO_DRAW = bytes(24)
 
 
-def _step_cost(manifest: Manifest, power: int) -> StepCost:
+def _step_cost(manifest: Manifest, weight_bytes: int, power: int) -> StepCost:
     """In multiplications, or the number that would take as long."""
     shape = manifest.shape
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     row = shape.layers * shape.width * (2 * queries + 2 * keys + (2 + shape.gated) * shape.hidden)
     output = shape.vocab_size * shape.width
     pair, cached = shape.layers * queries * 5, shape.layers * keys * 40
-    budget = max(_STEP_SECONDS * power * manifest.program.products_per_second, _FEWEST_ROWS * (row + output))
-    return StepCost(row / budget, pair / budget, cached / budget, output / budget)
+    speed = power * manifest.program.products_per_second
+    budget = max(_STEP_SECONDS * speed, _FEWEST_ROWS * (row + output))
+    shares = (row / budget, pair / budget, cached / budget, output / budget)
+    return StepCost(*shares, seconds=budget / speed, reading=weight_bytes / (power * _BYTES_PER_SECOND))
 
 
 class BundleExecutor:
@@ -42,7 +47,8 @@ class BundleExecutor:
             max_rows=_MAX_ROWS,
             max_spans=_MAX_OUTPUTS,
             max_outputs=_MAX_OUTPUTS,
-            cost=_step_cost(manifest, device.power),
+            cost=_step_cost(manifest, bundle.weights.stat().st_size, device.power),
+            checks_guesses=True,
         )
         self._program, self._threads = program, device.threads
         tables = _MAX_OUTPUTS * -(-max_context // program.page_tokens)
@@ -77,10 +83,27 @@ class BundleExecutor:
         self._function = module.lookup_function("step")
 
     def run(self, batch: StepBatch) -> StepResult:
-        rows, vocab_size = self._invoke(batch), self.capabilities.vocab_size
-        best, log_totals = rows[:, -2].view(np.int32).tolist(), rows[:, -1].tolist()
-        answered = iter(zip(rows[:, :vocab_size], best, log_totals, strict=True))
-        return StepResult([[answer(want, *next(answered)) for want in span.wants] for span in batch.spans])
+        wants = [want for span in batch.spans for want in span.wants]
+        requests = [program_request(want) if self._program.draws else None for want in wants]
+        if self._program.draws:
+            for end, request in enumerate(requests, 1):
+                self._logits.write(
+                    4 * (end * self._program.logits_words - 9), np.frombuffer(request or _NO_DRAW, np.uint8)
+                )
+        rows = self._invoke(batch)
+        found = zip(
+            wants,
+            requests,
+            rows[:, : self.capabilities.vocab_size],
+            rows[:, -3:-1].view(np.int32).tolist(),
+            rows[:, -1].tolist(),
+            strict=True,
+        )
+        answers = (
+            answer(want, logits, best, log_total, drawn if request else None)
+            for want, request, logits, (drawn, best), log_total in found
+        )
+        return StepResult([list(islice(answers, len(span.wants))) for span in batch.spans])
 
     def logits(self, batch: StepBatch) -> NDArray[np.float32]:
         """Runs a step, and gives a copy of the logits of each row that something is wanted of."""

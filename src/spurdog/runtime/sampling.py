@@ -22,8 +22,11 @@ _LARGEST = 1e30
 _MINUS_INFINITY = np.float32(-np.inf).view(np.int32)
 
 
-def answer(want: Want, logits: Row, best: int | None = None, log_total: float | None = None) -> Choice:
+def answer(
+    want: Want, logits: Row, best: int | None = None, log_total: float | None = None, drawn: int | None = None
+) -> Choice:
     """`best` is the row's first argmax and `log_total` its logsumexp, where the caller has them.
+    `drawn` is what the program made of the want's `program_request`.
 
     A row that is not finite gives a NaN logprob.
     """
@@ -38,6 +41,8 @@ def answer(want: Want, logits: Row, best: int | None = None, log_total: float | 
 
     if isinstance(want, Score):
         token = want.token
+    elif drawn is not None and best < want.vocab_size:
+        token, logits = drawn, logits[: want.vocab_size]
     else:
         if want.vocab_size < len(logits):
             logits = logits[: want.vocab_size]
@@ -56,6 +61,20 @@ def answer(want: Want, logits: Row, best: int | None = None, log_total: float | 
     ids = _largest(logits[: want.vocab_size], want.top_logprobs)
     ranked = sorted(zip(ids.tolist(), logits[ids].tolist(), strict=True), key=lambda pair: -pair[1])
     return Choice(token, logprob, tuple((other, min(logit - log_total, 0.0)) for other, logit in ranked))
+
+
+def program_request(want: Want) -> bytes | None:
+    """The six words that ask a program to draw, if it can. That depends only on the request's options."""
+    if (
+        isinstance(want, Score)
+        or want.adjustment
+        or want.top_k > 0
+        or want.temperature < _COLDEST
+        or not want.top_p
+    ):
+        return None
+    sharpness = math.log2(math.e) / min(want.temperature, _HOTTEST)
+    return struct.pack("<3fi", sharpness, want.top_p, want.min_p, want.vocab_size) + _digest(want.key, 0)[:8]
 
 
 def _keeps_best(adjustment: Adjustment, best: int) -> bool:
@@ -139,11 +158,14 @@ def _block_bounds(blocks: Row) -> NDArray[np.float64]:
     return bounds
 
 
+def _digest(key: tuple[int, int, int], attempt: int) -> bytes:
+    seed, choice, position = key
+    return blake2b(struct.pack("<4Q", seed & _MASK, choice, position, attempt), digest_size=16).digest()
+
+
 def _uniforms(key: tuple[int, int, int], attempt: int) -> tuple[float, float]:
     """Two numbers strictly between 0 and 1 that depend on nothing but the arguments."""
-    seed, choice, position = key
-    digest = blake2b(struct.pack("<4Q", seed & _MASK, choice, position, attempt), digest_size=16).digest()
-    first, second = struct.unpack("<2Q", digest)
+    first, second = struct.unpack("<2Q", _digest(key, attempt))
     return ((first >> 13) + 0.5) / 2**51, ((second >> 13) + 0.5) / 2**51
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from spurdog.compiler.kernels.draw import Sampler
 from spurdog.compiler.kernels.layers import linear_kernel
 from spurdog.compiler.kernels.matmul import Product
 from spurdog.compiler.kernels.memory import Geometry, Step, within
@@ -92,7 +93,7 @@ def head(geometry: Geometry) -> Kernel:
 
 
 def summarize(geometry: Geometry) -> Kernel:
-    """Output `x`: finds its first best token and its normalizer, which is all that greedy decoding reads."""
+    """Output `x`: finds its first best token and its normalizer, and draws a token if asked to."""
     k = Kernel("summarize", ["logits"], ["outputs"])
     logits, end = (
         k.view("logits", "f32") + k.x * geometry.logits_words,
@@ -108,7 +109,10 @@ def summarize(geometry: Geometry) -> Kernel:
             values = (logits + at).load(16)
             totals.value += exp2((values - peak) * LOG2_E)
             best.value = best.value.min((k.iota(16) + at.to("i32")).where(values.equals(peak), end))
-        summary = logits + (geometry.logits_words - 2)
-        summary.view("i32").store(best.value.fold(Value.min).lane(0))
-        (summary + 1).store(totals.value.sum().math("log") + peak)
+        summary = logits + (geometry.logits_words - 3)
+        token = Variable(best.value.fold(Value.min).lane(0))
+        (summary + 1).view("i32").store(token.value)
+        (summary + 2).store(totals.value.sum().math("log") + peak)
+        Sampler(k, logits, geometry.shape.vocab_size, peak, summary + -6).draw(token)
+        summary.view("i32").store(token.value)
     return k
