@@ -8,79 +8,77 @@ and unlike polling a status route it can't change when the server notices.
 """
 
 import asyncio
-import json
 import random
 import statistics
 import sys
 import time
-from argparse import Namespace
 from collections import deque
-from pathlib import Path
 
-import client
-from client import BenchmarkError, Exchange, Server
+import psutil
+from serving import in_turn, make_parser, run
+
+from spurdog.bench.load import BenchError, Load, table
+from spurdog.bench.remote import Exchange, Remote
 
 QUIET_SECONDS = 0.3
 CLOCK_TICK = 0.011
 
 
-async def seconds_to_idle(server: Server) -> float:
+async def seconds_to_idle(process: psutil.Process) -> float:
     """The time until the first quiet spell, in which the CPU clock moves by at most one tick."""
     start = time.perf_counter()
     samples: deque[tuple[float, float]] = deque()
     while (now := time.perf_counter() - start) < 600:
-        used = sum(server.process.cpu_times()[:2])
+        used = sum(process.cpu_times()[:2])
         samples.append((now, used))
         while used - samples[0][1] > CLOCK_TICK:
             samples.popleft()
         if now - samples[0][0] >= QUIET_SECONDS:
             return samples[0][0]
         await asyncio.sleep(0.005)
-    raise BenchmarkError(f"{server.name} was still busy after ten minutes.")
+    raise BenchError(f"{process.name()} was still busy after ten minutes.")
 
 
-async def in_decode(server: Server, args: Namespace) -> Exchange:
-    request = await client.complete(server, args, 8, args.tokens)
-    while len(request.event_times()) < 8 and not request.closed.done():
+async def in_decode(server: Remote, tokens: int) -> Exchange:
+    load = Load(1, 8, tokens)
+    request = await server.start(load.prompts()[0], load)
+    while len(request.arrivals()) < 8 and not request.closed.done():
         await asyncio.sleep(0.01)
     await asyncio.sleep(random.uniform(0, 0.05))
     return request
 
 
-async def in_prefill(server: Server, args: Namespace) -> Exchange:
-    request = await client.complete(server, args, args.tokens, 16)
+async def in_prefill(server: Remote, tokens: int) -> Exchange:
+    load = Load(1, tokens, 16)
+    request = await server.start(load.prompts()[0], load)
     await asyncio.sleep(random.uniform(0.2, 0.5))  # So that runs fall at different points of a step.
-    if request.event_times():
-        raise BenchmarkError(f"{server.name} had read the prompt before the socket closed. Raise --tokens.")
+    if request.arrivals():
+        raise BenchError(f"{server.name} had read the prompt before the socket closed. Raise --tokens.")
     return request
 
 
 async def main() -> None:
-    parser = client.make_parser(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument(
         "--tokens", type=int, default=4000, help="the long prompt's or reply's (default 4000)"
     )
     args = parser.parse_args()
-    servers = await client.connect(args)
+    servers, pids = [await Remote(name, url).connect() for name, url in args.servers], dict(args.pid)
     for server in servers:
-        if not server.process:
-            raise BenchmarkError(f"This benchmark watches a process. Add --pid {server.name}=PID.")
-        warm_up = await client.complete(server, args, 64, 8)
-        await warm_up.closed
-        warm_up.check_usage(64, 8)
+        if server.name not in pids:
+            raise BenchError(f"This benchmark watches a process. Add --pid {server.name}=PID.")
+        await server.run(Load(1, 64, 8))
 
     phases = {"decode": in_decode, "prefill": in_prefill}
     runs = {phase: {server.name: [] for server in servers} for phase in phases}
     for repeat in range(args.repeats):
         for phase, start in phases.items():
-            for server in client.in_turn(servers, repeat):
-                request = await start(server, args)
+            for server in in_turn(servers, repeat):
+                request = await start(server, args.tokens)
                 if request.closed.done():
-                    raise BenchmarkError(
-                        f"{server.name} ended before the socket closed: {request.body()[-300:]}"
-                    )
+                    raise BenchError(f"{server.name} ended too soon: {(await request.body())[-300:]!r}")
                 request.transport.close()
-                milliseconds = 1000 * await seconds_to_idle(server)
+                milliseconds = 1000 * await seconds_to_idle(psutil.Process(int(pids[server.name])))
                 runs[phase][server.name].append(milliseconds)
                 print(f"run {repeat + 1}: {server.name} in {phase} {milliseconds:,.0f} ms", file=sys.stderr)
 
@@ -88,10 +86,8 @@ async def main() -> None:
     for phase, by_server in runs.items():
         cells = [f"{statistics.median(times):,.0f} ({max(times):,.0f})" for times in by_server.values()]
         rows.append([f"In {phase} of {args.tokens:,} tokens", *cells])
-    client.print_table(rows)
-    if args.json:
-        Path(args.json).write_text(json.dumps({"settings": vars(args), "runs_ms": runs}, indent=2) + "\n")
+    print(table(rows))
 
 
 if __name__ == "__main__":
-    client.run(main)
+    run(main)

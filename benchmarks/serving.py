@@ -1,118 +1,171 @@
 """Measures OpenAI-compatible servers through HTTP, taking them in turn within one run.
 
-    python benchmarks/serving.py spurdog=http://127.0.0.1:8000 llama=http://127.0.0.1:8080 \\
-        --pid spurdog=1234 --pid llama=5678
+    python benchmarks/serving.py spurdog=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8080 \\
+        "OpenVINO=venv/bin/python benchmarks/openvino_peer.py FOLDER 2" --pid spurdog=1234
 
-A rate is tokens over the whole time from sending to the last byte. Memory needs --pid.
-Each ratio says how many times better the first server is.
+Each ratio says how many times better the first is than the best of the others. Memory needs --pid.
 """
 
+import argparse
 import asyncio
 import json
-import statistics
+import shlex
 import sys
-from argparse import Namespace
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
-import client
-from client import Exchange, Server
+import psutil
 
-SHORT_PROMPT = 8
+from spurdog.bench.load import BenchError, Load, Trace, figures, medians, table
+from spurdog.bench.remote import Remote
 
-
-async def load(server: Server, args: Namespace, clients: int, tokens_in: int, tokens_out: int):
-    """Runs requests at once. Returns the seconds that they took together, and the requests."""
-    requests: list[Exchange] = await asyncio.gather(
-        *(client.complete(server, args, tokens_in, tokens_out) for _ in range(clients))
-    )
-    await asyncio.gather(*(request.closed for request in requests))
-    for request in requests:
-        request.check_usage(tokens_in, tokens_out)
-    seconds = max(request.event_times()[-1] for request in requests) - min(r.sent for r in requests)
-    return seconds, requests
-
-
-async def prompt(server: Server, args: Namespace) -> dict[str, float]:
-    seconds, _ = await load(server, args, 1, args.prompt_tokens, 1)
-    return {"prompt_tokens_per_s": args.prompt_tokens / seconds}
-
-
-async def stream(server: Server, args: Namespace) -> dict[str, float]:
-    seconds, _ = await load(server, args, 1, SHORT_PROMPT, args.tokens_out)
-    return {"stream_tokens_per_s": args.tokens_out / seconds}
-
-
-async def clients(server: Server, args: Namespace) -> dict[str, float]:
-    work = asyncio.ensure_future(load(server, args, args.clients, args.tokens_in, args.tokens_out))
-    memory = {}
-    if server.process:
-        family, peak = [server.process, *server.process.children(recursive=True)], 0
-        while not work.done():
-            await asyncio.wait([work], timeout=0.1)
-            peak = max(peak, sum(process.memory_info().rss for process in family))
-        memory = {"peak_resident_mib": peak / 2**20}
-    seconds, requests = await work
-    return {
-        "clients_tokens_per_s": args.clients * args.tokens_out / seconds,
-        "worst_gap_ms": 1000 * max(request.worst_gap() for request in requests),
-        **memory,
-    }
+# Each load, and the rows that it gives.
+WORKS = {
+    "stream": (Load(1, 8, 64), {"decode_tokens_per_s": "One stream"}),
+    "prompt": (Load(1, 512, 1), {"prompt_tokens_per_s": "A 512-token prompt"}),
+    "deep": (
+        Load(1, 2048, 32),
+        {"prompt_tokens_per_s": "A 2,048-token prompt", "decode_tokens_per_s": "One stream at depth 2,048"},
+    ),
+    "streams": (Load(16, 1, 32), {"output_tokens_per_s": "16 streams"}),
+    "clients": (
+        Load(16, 256, 128),
+        {
+            "output_tokens_per_s": "16 clients, 256 in and 128 out",
+            "gap_ms_worst": "The same: worst gap, ms",
+            "peak_mib": "The same: peak memory, MiB",
+        },
+    ),
+    "sampled": (Load(16, 1, 32, temperature=0.8, top_p=0.9), {"output_tokens_per_s": "16 streams, sampled"}),
+    "crowd": (
+        Load(160, 256, 128),
+        {"output_tokens_per_s": "160 clients", "peak_mib": "160 clients: peak memory, MiB"},
+    ),
+}
+USUAL = ["stream", "prompt", "deep", "streams", "clients"]
 
 
-def table(medians: dict[str, dict[str, float]], args: Namespace) -> list[list[str]]:
-    labels = {
-        "prompt_tokens_per_s": f"A {args.prompt_tokens}-token prompt, uncached (tokens/s)",
-        "stream_tokens_per_s": "One stream (tokens/s)",
-        "clients_tokens_per_s": f"{args.clients} clients, {args.tokens_in} in and {args.tokens_out} out "
-        "(output tokens/s)",
-        "peak_resident_mib": "The same: peak resident memory (MiB)",
-        "worst_gap_ms": "The same: worst gap between tokens (ms)",
-    }
-    first, *others = medians
-    rows = [["Work", *medians, *(f"Against {name}" for name in others)]]
-    for key, label in labels.items():
-        values = [figures.get(key) for figures in medians.values()]
-        if any(values):
-            ours, power = medians[first].get(key), 1 if key.endswith("per_s") else -1
-            ratios = [f"{(ours / value) ** power:.2f}x" if ours and value else "" for value in values[1:]]
-            rows.append([label, *("" if value is None else f"{value:,.1f}" for value in values), *ratios])
-    return rows
+class Command:
+    """A peer with no server."""
+
+    def __init__(self, name: str, command: str) -> None:
+        self.name, self._command = name, shlex.split(command)
+
+    async def connect(self) -> "Command":
+        pipe = asyncio.subprocess.PIPE
+        self._child = await asyncio.create_subprocess_exec(
+            *self._command, stdin=pipe, stdout=pipe, limit=2**24
+        )
+        return self
+
+    async def run(self, load: Load) -> list[Trace]:
+        if load.temperature:
+            raise BenchError(f"{self.name} only decodes greedily.")
+        self._child.stdin.write(json.dumps([load.prompts(), load.tokens_out]).encode() + b"\n")
+        sent, arrivals = json.loads(await self._child.stdout.readline())
+        return [Trace(sent, times) for times in arrivals]
+
+    async def close(self) -> None:
+        self._child.stdin.close()
+        await self._child.wait()
+
+
+def make_parser(description: str) -> argparse.ArgumentParser:
+    def named(text: str) -> tuple[str, str]:
+        name, value = text.split("=", 1)
+        return name, value
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("servers", nargs="+", type=named, metavar="NAME=URL")
+    parser.add_argument("--pid", action="append", type=named, default=[], metavar="NAME=PID")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of (default 3)")
+    return parser
+
+
+def in_turn(subjects: list, repeat: int) -> list:
+    """Each goes first in turn, so that a machine that drifts favours none."""
+    return subjects[repeat % len(subjects) :] + subjects[: repeat % len(subjects)]
+
+
+def run(main) -> None:
+    try:
+        asyncio.run(main())
+    except BenchError as error:
+        sys.exit(str(error))
+
+
+async def measure(subject, load: Load, pid: str | None) -> dict[str, float]:
+    work, memory = asyncio.ensure_future(subject.run(load)), {}
+    while pid and load.clients > 1 and not work.done():
+        await asyncio.wait([work], timeout=0.2)
+        memory["peak_mib"] = max(
+            memory.get("peak_mib", 0), psutil.Process(int(pid)).memory_info().rss / 2**20
+        )
+    return figures(load, await work) | memory
 
 
 async def main() -> None:
-    works = {work.__name__: work for work in (prompt, stream, clients)}
-    parser = client.make_parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=works, default=list(works), help="the work to measure")
-    for flag, default, what in [
-        ("--prompt-tokens", 512, "the long prompt's length"),
-        ("--clients", 16, "clients at once"),
-        ("--tokens-in", 256, "each client's prompt length"),
-        ("--tokens-out", 128, "each stream's length"),
-    ]:
-        parser.add_argument(flag, type=int, default=default, help=f"{what} (default {default})")
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=USUAL, help="the work to measure")
+    parser.add_argument(
+        "--once", nargs="+", default=[], metavar="NAME", help="slow peers, to run once on long work"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the medians here")
     args = parser.parse_args()
-    servers = await client.connect(args)
-
-    for server in servers:
-        await load(server, args, 1, 64, 8)
-        await load(server, args, args.clients, SHORT_PROMPT, 4)
-    runs = {server.name: defaultdict(list) for server in servers}
+    subjects = [
+        await (Remote if "://" in where else Command)(name, where).connect() for name, where in args.servers
+    ]
+    for subject in subjects:
+        for name in args.only:
+            # A peer may prepare for each shape the first time that it meets it.
+            load = WORKS[name][0]
+            if subject.name not in args.once or name == "stream":
+                await subject.run(
+                    replace(
+                        load,
+                        clients=min(load.clients, 16),
+                        tokens_in=min(load.tokens_in, 512 // load.clients + 1),
+                        tokens_out=3,
+                    )
+                )
+    runs = defaultdict(list)
     for repeat in range(args.repeats):
         for name in args.only:
-            for server in client.in_turn(servers, repeat):
-                await asyncio.sleep(0.3)  # The last server's threads may spin for a while after their work.
-                for key, value in (await works[name](server, args)).items():
-                    runs[server.name][key].append(value)
-                    print(f"run {repeat + 1}: {server.name} {key} {value:,.1f}", file=sys.stderr)
+            for subject in in_turn(subjects, repeat):
+                if not (repeat and subject.name in args.once and name != "stream"):
+                    await asyncio.sleep(0.3)  # The last one's threads may spin for a while after their work.
+                    found = await measure(subject, WORKS[name][0], dict(args.pid).get(subject.name))
+                    runs[name, subject.name].append(found)
+                    print(
+                        name,
+                        subject.name,
+                        [round(found.get(key, 0), 1) for key in WORKS[name][1]],
+                        file=sys.stderr,
+                    )
+    for subject in subjects:
+        if isinstance(subject, Command):
+            await subject.close()
 
-    medians = {name: {key: statistics.median(row) for key, row in run.items()} for name, run in runs.items()}
-    client.print_table(table(medians, args))
+    report, lines = {}, [["Work", *(subject.name for subject in subjects), "Against the best"]]
+    for name in args.only:
+        for key, label in WORKS[name][1].items():
+            ours, *others = row = [medians(runs[name, subject.name]).get(key) for subject in subjects]
+            report[label] = {s.name: round(value, 1) for s, value in zip(subjects, row, strict=True) if value}
+            ratios = [
+                (ours / other) ** (1 if key.endswith("per_s") else -1) for other in others if ours and other
+            ]
+            lines.append(
+                [
+                    label,
+                    *(f"{value:,.1f}" if value else "" for value in row),
+                    f"{min(ratios):.2f}x" if ratios else "",
+                ]
+            )
+    print(table(lines))
     if args.json:
-        models = {server.name: server.model for server in servers}
-        report = {"settings": vars(args), "models": models, "medians": medians, "runs": runs}
-        Path(args.json).write_text(json.dumps(report, indent=2) + "\n")
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    client.run(main)
+    run(main)

@@ -31,7 +31,8 @@ AGENT = (
 
 @contextmanager
 def _start(model, mount=None, drain_seconds=0, **options):
-    with spurdog.LLM(model, threads=1, **options) as llm:
+    # The tests count a token to a step, and script them.
+    with spurdog.LLM(model, threads=1, speculate="off", **options) as llm:
         app, notes = spurdog.create_app(llm), []
         if mount is None:
             server = Runner(app, drain_seconds, notes.append)

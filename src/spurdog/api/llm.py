@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Self, Unpack, overload
+from typing import Literal, Self, Unpack, overload
 
 from spurdog.api.loading import Settings, start
-from spurdog.api.models import Model, open_bundle, open_export
+from spurdog.api.models import Model, open_bundle, open_export, with_draft
 from spurdog.api.progress import on_terminal, progress_bar
 from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids
 from spurdog.api.requests import Request, chat_ids, chat_request, prompt_request
@@ -45,6 +45,9 @@ class LLM:
         device_block_count: The size of the KV pool in pages, in place of `kv_cache_tokens`.
         prefix_caching: Whether a prompt reuses the pages of earlier ones that start the same way.
         chat_template: A Jinja file to use in place of the model's own template.
+        speculate: Whether steps with time to spare check guessed tokens. It changes no output. On a CPU the
+            default is "on".
+        draft: A smaller model with the same tokenizer, to guess with.
     """
 
     def __init__(
@@ -63,6 +66,8 @@ class LLM:
         device_block_count: int | None = None,
         prefix_caching: bool = True,
         chat_template: str | Path | None = None,
+        speculate: Literal["on", "off"] | None = None,
+        draft: str | Path | None = None,
     ) -> None:
         settings = Settings(
             device=device,
@@ -74,8 +79,14 @@ class LLM:
             max_queue=max_queue,
             step_timeout=step_timeout,
             prefix_caching=prefix_caching,
+            speculate=speculate,
         )
-        self._start(partial(open_bundle, model, weights, target, chat_template), settings)
+        if draft is not None and speculate == "off":
+            raise ConfigError(
+                "A draft model is only for speculation, which is off. Leave out one of the two."
+            )
+        open_model = partial(open_bundle, model, weights, target, chat_template)
+        self._start(open_model if draft is None else partial(with_draft, open_model, draft, target), settings)
 
     @classmethod
     def from_vmfb(
@@ -130,7 +141,9 @@ class LLM:
         return llm
 
     def _start(self, open_model: Callable[[Device | Gpu], Model], settings: Settings) -> None:
-        self._engine, self._codec, self._info, self._own_manager, worker = start(open_model, settings)
+        self._engine, self._codec, self._info, self._own_manager, worker, self._bundle = start(
+            open_model, settings
+        )
         weakref.finalize(self, _release_later, worker, self._engine, self._own_manager)
 
     # What the model is.

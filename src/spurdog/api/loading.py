@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from spurdog.api.models import Model
 from spurdog.api.sizing import MEMORY_SHARE, check_count, choose_context, choose_pages
+from spurdog.core.bundle import Bundle
 from spurdog.core.errors import ConfigError
 from spurdog.core.outputs import ModelInfo
 from spurdog.engine.engine import Engine
+from spurdog.engine.speculation import Speculator
 from spurdog.runtime.device import Device
 from spurdog.runtime.discovery import parse_device
 from spurdog.runtime.gpu import Gpu
@@ -34,6 +36,7 @@ class Settings:
     max_queue: int | None
     step_timeout: float | None
     prefix_caching: bool
+    speculate: object = None
 
     def __post_init__(self) -> None:
         check_count("threads", self.threads)
@@ -48,6 +51,8 @@ class Settings:
             raise ConfigError(f"step_timeout must be a positive number of seconds, not {timeout!r}.")
         if not isinstance(self.prefix_caching, bool):
             raise ConfigError(f"prefix_caching must be True or False, not {self.prefix_caching!r}.")
+        if self.speculate not in (None, "on", "off"):
+            raise ConfigError(f"speculate must be 'on' or 'off', not {self.speculate!r}.")
 
 
 class Started(NamedTuple):
@@ -56,6 +61,7 @@ class Started(NamedTuple):
     info: ModelInfo
     own_manager: SystemManager | None
     worker: Worker
+    bundle: Bundle | None
 
 
 def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> Started:
@@ -78,6 +84,7 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
             threads=device.threads,
             kernels=model.kernels,
             weights=model.weights,
+            vocab_size=model.codec.vocab_size,
             max_context=context,
             kv_cache_tokens=pages * model.page_tokens,
             kv_cache_bytes=pages * model.page_bytes,
@@ -86,18 +93,27 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
         )
 
         worker = manager._model_fiber().worker
+        executor, speculator = model.executor(pages, context), None
+        # What a guess costs on a GPU has not been measured.
+        usual = "on" if model.draft or not isinstance(device, Gpu) else "off"
+        if executor.capabilities.checks_guesses and (settings.speculate or usual) == "on":
+            draft = (
+                model.draft.executor(pages, min(context, model.draft.max_context)) if model.draft else None
+            )
+            speculator = Speculator(executor.capabilities, draft)
         engine = Engine(
-            model.executor(pages, context),
+            executor,
             model.codec,
             worker,
             info.max_queue,
             settings.step_timeout or model.step_timeout,
             prefix_caching=settings.prefix_caching,
+            speculator=speculator,
         )
         undo.callback(engine.close)
         manager._adopt(engine)
         undo.pop_all()
-    return Started(engine, model.codec, info, own_manager, worker)
+    return Started(engine, model.codec, info, own_manager, worker, model.bundle)
 
 
 def _check_device(device: Device | Gpu, settings: Settings) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from spurdog.compiler import layouts
 from spurdog.compiler.exports import prepare_export
 from spurdog.compiler.store import prepare
 from spurdog.compiler.targets import gpu_target, target_named
+from spurdog.core.bundle import Bundle
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.export import ExportConfig
 from spurdog.core.step import Executor
@@ -39,6 +40,9 @@ class Model:
     step_timeout: float = 120.0
     device_block_count: int | None = None
     """The size of pool that the model asks for, in pages."""
+    bundle: Bundle | None = None
+    draft: "Model | None" = None
+    """Its weights and pages are counted in this model's bytes."""
 
 
 def open_bundle(
@@ -71,6 +75,26 @@ def open_bundle(
         page_bytes=manifest.page_bytes,
         executor=partial(BundleExecutor, bundle, device),
         step_timeout=1200.0 if isinstance(device, Gpu) and device.info.software else 120.0,
+        bundle=bundle,
+    )
+
+
+def with_draft(
+    open_model: Callable[[Device | Gpu], Model], draft: str | Path, target: str | None, device: Device | Gpu
+) -> Model:
+    model, small = open_model(device), open_bundle(draft, None, target, None, device)
+    shared = range(0, min(model.codec.vocab_size, small.codec.vocab_size), 37)
+    same = sum(model.codec.token_bytes(token) == small.codec.token_bytes(token) for token in shared)
+    # Members of a family may differ in a few control tokens.
+    if same < 0.98 * len(range(0, model.codec.vocab_size, 37)):
+        raise ConfigError(
+            f"{small.name} can't draft for {model.name}: their tokenizers differ. Use one of its family."
+        )
+    return replace(
+        model,
+        draft=small,
+        weight_bytes=model.weight_bytes + small.weight_bytes,
+        page_bytes=model.page_bytes + small.page_bytes,
     )
 
 

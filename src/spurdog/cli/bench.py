@@ -1,171 +1,186 @@
 """`spurdog bench`."""
 
-import math
-import signal
-from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+import asyncio
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
+import spurdog
+from spurdog.cli.mlperf import mlperf
 from spurdog.cli.options import model_options, say
-from spurdog.cli.shortfin import ListsCommand, launch_of, shortfin_options
 
 if TYPE_CHECKING:
-    from spurdog.bench.mlperf import Outcome
-
-SYNTHETIC_PROMPTS = 8192
-"""Loadgen draws with replacement. With this many, few of a run's prompts repeat."""
-
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+    from spurdog.core.bundle import Bundle
 
 
-class _Range(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
-            self.fail("it must be a number.", param, ctx)
-        return number
+class _Bench(click.Command):
+    """`mlperf` in place of MODEL is a command of its own."""
+
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: click.Context | None = None, **extra: Any
+    ) -> click.Context:
+        if args[:1] == ["mlperf"]:
+            return mlperf.make_context(f"{info_name} mlperf", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
 
 
-def _number(
-    name: str, kind: click.IntRange | _Range, default: float, metavar: str, about: str
-) -> Callable[[_Command], _Command]:
-    return click.option(name, type=kind, default=default, show_default=True, metavar=metavar, help=about)
+def _counts(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
+    return [
+        click.IntRange(1, 4096)(part, parameter, context) for part in text.replace(",", " ").split() or [""]
+    ]
 
 
-@click.group()
-def bench() -> None:
-    """Measure a model."""
-
-
-@bench.command(cls=ListsCommand)
+@click.command(cls=_Bench)
 @click.argument("model", required=False)
 @click.option(
-    "--scenario",
-    type=click.Choice(["Offline", "Server"], case_sensitive=False),
-    default="Offline",
+    "--url", metavar="URL", help="Measures an OpenAI-compatible server. MODEL is then its name there."
+)
+@click.option("--api-key", metavar="KEY", help="The server's key.")
+@click.option(
+    "--clients",
+    default="1,4,16",
     show_default=True,
-    help="Every query at once, or arriving at random at --qps.",
+    callback=_counts,
+    metavar="N,N",
+    help="The counts of clients to try.",
 )
 @click.option(
-    "--prompts",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help='JSON Lines of {"text": ...} or {"input_ids": [...]}.  [default: synthetic prompts]',
-)
-@_number("--prompt-tokens", click.IntRange(1), 128, "N", "The length of a synthetic prompt.")
-@_number("--max-tokens", click.IntRange(2), 128, "N", "The longest reply.")
-@click.option("--ignore-eos", is_flag=True, help="Runs every reply to --max-tokens, as synthetic ones do.")
-@_number("--queries", click.IntRange(1, 10**7), 500, "N", "The fewest queries to run.")
-@_number("--duration", _Range(0, 86400), 0, "SECONDS", "The shortest run. Offline needs --qps with it.")
-@_number("--qps", _Range(0.001, 10**5), 1, "RATE", "Server: queries a second. Offline: the rate expected.")
-@_number("--ttft", _Range(0, 86400, min_open=True), 2, "SECONDS", "Server: the limit on time to first token.")
-@_number("--tpot", _Range(0, 86400, min_open=True), 0.2, "SECONDS", "Server: the limit on time per token.")
-@_number("--percentile", _Range(50, 99.9), 99, "P", "Server: the share of queries that must meet the limits.")
-@click.option("--accuracy", is_flag=True, help="Answers each of --prompts once, and logs the ids, untimed.")
-@click.option(
-    "--log-dir",
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
-    default="mlperf-logs",
+    "--tokens-in",
+    type=click.IntRange(1),
+    default=256,
     show_default=True,
-    help="Where loadgen writes, over any earlier logs.",
+    metavar="N",
+    help="Each prompt's length.",
+)
+@click.option(
+    "--tokens-out",
+    type=click.IntRange(1),
+    default=64,
+    show_default=True,
+    metavar="N",
+    help="Each reply's length.",
+)
+@click.option(
+    "--repeats",
+    type=click.IntRange(1),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="Runs to take the median of.",
+)
+@click.option(
+    "--vocab-size",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Prompts' ids are below this.  [default: a local model's, else 30000]",
+)
+@click.option("--profile", is_flag=True, help="Also times each kernel of a local model.")
+@click.option(
+    "--json",
+    "output",
+    type=click.File("w", lazy=True),
+    metavar="FILE",
+    help="Also writes the figures here. With -, only to stdout.",
 )
 @model_options
-@shortfin_options
-def mlperf(
+def bench(
     model: str | None,
-    scenario: str,
-    prompts: Path | None,
-    prompt_tokens: int,
-    max_tokens: int,
-    ignore_eos: bool,
-    queries: int,
-    duration: float,
-    qps: float,
-    ttft: float,
-    tpot: float,
-    percentile: float,
-    accuracy: bool,
-    log_dir: Path,
-    **flags: Any,
+    url: str | None,
+    api_key: str | None,
+    clients: list[int],
+    tokens_in: int,
+    tokens_out: int,
+    repeats: int,
+    vocab_size: int | None,
+    profile: bool,
+    output: Any,
+    **load: Any,
 ) -> None:
-    """Drive MODEL, or a sharktank export, with MLPerf's load generator. This gives no official MLPerf result.
+    """Measure MODEL, or a server, with random prompts and greedy replies.
 
-    It exits with 1 unless loadgen finds the run VALID. Here --prefix_sharing_algorithm defaults to none.
+    `spurdog bench mlperf` drives a model with MLPerf's load generator instead.
     """
-    if find_spec("mlperf_loadgen") is None:
-        raise click.ClickException("This needs MLPerf's load generator: pip install 'spurdog[mlperf]'")
-    from spurdog.bench import mlperf as harness
-    from spurdog.bench.prompts import encode_prompts, read_prompts, synthetic_prompts
+    from spurdog.bench.load import BenchError, Load
+    from spurdog.bench.remote import Remote
+    from spurdog.bench.sweep import Local, sweep, sweep_table
 
-    server = scenario == "Server"
-    _refuse_idle_flags(server, accuracy, prompts is not None, duration)
-    # Loadgen repeats prompts, and a cached one would flatter the result.
-    flags["prefix_sharing_algorithm"] = flags["prefix_sharing_algorithm"] or "none"
-    launch = launch_of(model, flags)
-    if launch.num_beams not in (None, 1):
-        raise click.UsageError("This benchmark decodes greedily. Leave num_beams out.")
-    plan = harness.Plan(
-        server=server,
-        accuracy=accuracy,
-        queries=queries,
-        duration=duration,
-        qps=qps,
-        ttft=ttft,
-        tpot=tpot,
-        percentile=percentile,
-        max_tokens=max_tokens,
-        ignore_eos=ignore_eos or prompts is None,
-    )
-    given = read_prompts(prompts) if prompts else None
-    log_dir.mkdir(parents=True, exist_ok=True)
-    with launch.load() as llm:
-        say(str(llm.info))
-        if given:
-            library = encode_prompts(llm, given, max_tokens)
-        else:
-            library = synthetic_prompts(llm, SYNTHETIC_PROMPTS, prompt_tokens, max_tokens)
-        say(f"Running {scenario}, with logs in {log_dir}")
-        # Loadgen can't be interrupted, so Ctrl-C has to end the process.
-        previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    def loads(ids: int) -> list[Load]:
+        return [Load(count, tokens_in, tokens_out, vocab_size=vocab_size or ids) for count in clients]
+
+    async def measure_server(url: str) -> list[dict[str, Any]]:
+        return await sweep(await Remote(url, url, model, api_key).connect(), loads(30_000), repeats, say)
+
+    report: dict[str, Any]
+    if url:
+        if local := [
+            name for name, value in (load | {"profile": profile or None}).items() if value not in (None, ())
+        ]:
+            raise click.UsageError(
+                f"--{local[0].replace('_', '-')} is for a local model. Leave it or --url out."
+            )
         try:
-            outcome = harness.run(llm, library, plan, log_dir)
-        finally:
-            signal.signal(signal.SIGINT, previous)
-    _show(outcome)
+            report, notes = {"url": url, "sweep": asyncio.run(measure_server(url))}, []
+        except BenchError as error:
+            raise click.ClickException(str(error)) from None
+    elif model and not api_key:
+        # Replies to random prompts repeat themselves, which would flatter speculation.
+        load["speculate"] = load["speculate"] or ("on" if load["draft"] else "off")
+        with spurdog.LLM(model, **load) as llm:
+            say(str(llm.info))
+            if tokens_in + tokens_out > llm.max_context:
+                raise click.UsageError(f"The tokens in and out must fit the context of {llm.max_context:,}.")
+            rows = asyncio.run(sweep(Local(llm), loads(llm.info.vocab_size), repeats, say))
+        report = {"model": asdict(llm.info), "sweep": rows}
+        notes = _hardware_notes(llm._bundle, llm.info, report, profile)
+    else:
+        raise click.UsageError("Give a MODEL or --url. --api-key goes with --url.")
+    if not output or output.name not in ("-", "<stdout>"):
+        click.echo("\n\n".join([sweep_table(report["sweep"]), *notes]))
+    if output:
+        output.write(json.dumps(report, indent=2) + "\n")
 
 
-def _refuse_idle_flags(server: bool, accuracy: bool, has_file: bool, duration: float) -> None:
-    context = click.get_current_context()
-    given = {name for name in context.params if context.get_parameter_source(name) != ParameterSource.DEFAULT}
-    limits = ["ttft", "tpot", "percentile"]
-    for idle, names, why in [
-        (has_file, ["prompt_tokens"], "with --prompts"),
-        (accuracy, ["queries", "duration", *limits], "with --accuracy"),
-        (not server, limits, "without --scenario Server"),
-        (not server and not duration, ["qps"], "in Offline without --duration"),
-    ]:
-        for name in names:
-            if idle and name in given:
-                raise click.UsageError(f"--{name.replace('_', '-')} has no effect {why}. Leave it out.")
-    if accuracy and not has_file:
-        raise click.UsageError("--accuracy needs --prompts, since answers to synthetic ones mean nothing.")
-    if duration and not server and "qps" not in given:
-        raise click.UsageError("Offline needs --qps with --duration, to know how many queries will fill it.")
+def _hardware_notes(
+    bundle: "Bundle | None", info: "spurdog.ModelInfo", report: dict[str, Any], profile: bool
+) -> list[str]:
+    """Adds the machine's limits and the profile to `report`, and gives them as text."""
+    from spurdog.api import limits as probes
+    from spurdog.bench.load import table
 
-
-def _show(outcome: "Outcome") -> None:
-    click.echo(outcome.summary.strip() + "\n")
-    click.echo(
-        f"{outcome.queries:,} queries with {outcome.prompt_tokens:,} prompt tokens, "
-        f"of which {outcome.cached_tokens:,} came from the prefix cache."
-    )
-    if outcome.padded_replies:
-        click.echo(
-            f"{outcome.padded_replies:,} replies were only EOS. Each counts as 2 tokens, loadgen's least."
+    if not bundle or info.device != "local-task":
+        return ["Limits and profiles are measured only on the CPU."]
+    say("Measuring this machine's limits...")
+    limits, rows = probes.measure_limits(bundle, info.threads), report["sweep"]
+    report["limits"], lines = asdict(limits), [["Clients", "Prompts, of the limit", "Gaps, of the limit"]]
+    for row in rows:
+        row["prompt_share"] = row["prompt_tokens_per_s"] / limits.prompt_rate
+        if "gap_ms_median" in row:
+            best = limits.decode_rate(row["clients"], row["tokens_in"] + row["tokens_out"] / 2)
+            row["decode_share"] = 1000 * row["clients"] / row["gap_ms_median"] / best
+        lines.append(
+            [
+                str(row["clients"]),
+                *(f"{row[key]:.0%}" if key in row else "" for key in ("prompt_share", "decode_share")),
+            ]
         )
-    click.echo("This is no official MLPerf result: MLCommons has not reviewed or verified it.")
-    if not outcome.valid:
-        why = " ".join(outcome.errors[:3]) or "Its summary says why."
-        raise click.ClickException(f"Loadgen found the run INVALID. {why}")
+    notes = [
+        f"Each second this machine reads {limits.bytes_per_s / 1e9:.1f} GB, "
+        f"or does {limits.products_per_s / 1e9:,.0f} billion int8 products.",
+        table(lines),
+    ]
+    if profile:
+        depth = rows[0]["tokens_in"]
+        steps = {"A prompt": (1, 0, min(depth, 512))} | {
+            f"{row['clients']} decoding": (min(row["clients"], 128), depth, 1) for row in rows
+        }
+        times = report["profile_seconds"] = {
+            name: probes.profile(bundle, info.threads, *step) for name, step in steps.items()
+        }
+        lines = [
+            [kernel, *(f"{1000 * step[kernel]:.2f}" for step in times.values())]
+            for kernel in times["A prompt"]
+        ]
+        notes.append(table([["Kernel, ms a step", *times], *lines]))
+    return notes

@@ -50,6 +50,12 @@ def model_options(command: _Command) -> _Command:
         click.option(
             "--chat-template", metavar="FILE", help="A Jinja chat template.  [default: the model's]"
         ),
+        click.option(
+            "--speculate",
+            type=click.Choice(["on", "off"]),
+            help="Checks guessed tokens in spare time. It changes no output.  [default: on, on a CPU]",
+        ),
+        click.option("--draft", metavar="MODEL", help="A smaller model to guess with."),
     ]
     for option in reversed(options):
         command = option(command)

@@ -117,6 +117,10 @@ def generate(shape: Shape, layout: Layout, target: Target) -> str:
 
 
 def compile_program(shape: Shape, layout: Layout, target: Target, path: Path) -> None:
+    path.write_bytes(compile_text(generate(shape, layout, target), target))
+
+
+def compile_text(mlir: str, target: Target) -> bytes:
     from iree.compiler import tools  # Only a build needs it.
 
     flags = [
@@ -125,7 +129,7 @@ def compile_program(shape: Shape, layout: Layout, target: Target, path: Path) ->
         *target.compiler_flags,
     ]
     try:
-        path.write_bytes(tools.compile_str(generate(shape, layout, target), extra_args=flags))
+        return bytes(tools.compile_str(mlir, extra_args=flags))
     except tools.CompilerToolError as error:
         cause = str(error).split("Diagnostics:")[-1].strip().partition("\n")[0][:300]
         raise ModelError(f"IREE could not compile this model for {target.name}: {cause}") from error

@@ -126,6 +126,7 @@ class ModelInfo:
     """0 on a GPU."""
     kernels: str
     weights: str
+    vocab_size: int
     max_context: int
     kv_cache_tokens: int
     kv_cache_bytes: int

@@ -56,6 +56,14 @@ def default_threads() -> int:
     return max(1, min(limits))
 
 
+def worker_flags(threads: int) -> list[str]:
+    return [
+        f"--task_topology_group_count={threads}",
+        f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
+        f"--task_worker_stack_size={_STACK_BYTES}",
+    ]
+
+
 @contextlib.contextmanager
 def _inheriting_affinity() -> Iterator[None]:
     """Keeps the threads that start within it on this thread's CPUs. IREE lets its workers out onto all."""
@@ -103,11 +111,7 @@ class Device:
             raise ConfigError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
         self.threads = threads or default_threads()
         with _FLAGS_LOCK:
-            rt.flags.parse_flags(
-                f"--task_topology_group_count={self.threads}",
-                f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
-                f"--task_worker_stack_size={_STACK_BYTES}",
-            )
+            rt.flags.parse_flags(*worker_flags(self.threads))
             # The driver that `get_driver` caches would ignore a new count.
             with _inheriting_affinity():
                 self._driver = rt._binding.create_hal_driver(self.name)

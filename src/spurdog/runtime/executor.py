@@ -7,7 +7,7 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from spurdog.core.bundle import PARAMETER_SCOPE, Bundle, Manifest
+from spurdog.core.bundle import PARAMETER_SCOPE, Bundle, Manifest, Program
 from spurdog.core.errors import ModelError
 from spurdog.core.step import Capabilities, StepBatch, StepCost, StepResult
 from spurdog.runtime.device import Device, HostBuffer
@@ -113,7 +113,10 @@ class BundleExecutor:
         page_bytes, logits_words = self._program.page_bytes, self._program.logits_words
         for source, target in batch.copies:
             self.pool.copy(source * page_bytes, target * page_bytes, page_bytes)
-        plan, counts = self._write_plan(batch)
+        plan, counts = write_plan(batch, self._program)
+        # The kernels check no bounds.
+        if not 0 < counts[0] <= self.capabilities.max_rows or counts[1] > _MAX_OUTPUTS:
+            raise ValueError(f"A step of {counts[0]} rows and {counts[1]} outputs is beyond this executor.")
         self._plan.write(0, np.frombuffer(plan, np.uint8))
         arguments = rt.VmVariantList(len(self._views) + len(counts) + 2)
         for view in self._views:
@@ -123,39 +126,33 @@ class BundleExecutor:
         self._context.invoke(self._function, arguments, rt.VmVariantList(len(self._views)))
         return self._logits.read(0, 4 * counts[1] * logits_words).view(np.float32).reshape(-1, logits_words)
 
-    def _write_plan(self, batch: StepBatch) -> tuple["array[int]", tuple[int, int, int]]:
-        """The plan that `Program` describes, and its counts of rows, outputs and tiles."""
-        page_tokens, tile_rows = self._program.page_tokens, self._program.tile_rows
-        plan, outputs, tables = array("i"), array("i"), array("i")
-        tiles, rows = [], 0
-        for span in batch.spans:
-            count = len(span.tokens)
-            for position, token in enumerate(span.tokens, span.start):
-                plan.extend((token, position, span.pages[position // page_tokens]))
-            for first in range(0, count, tile_rows):
-                height = min(tile_rows, count - first)
-                tiles.append(
-                    ((span.start + first + height) * (height + 4), rows + first, height, len(tables))
-                )
-            tables.extend(span.pages[: -(-(span.start + count) // page_tokens)])
-            rows += count
-            outputs.extend(range(rows - len(span.wants), rows))
-        # The kernels check no bounds.
-        if not 0 < rows <= _MAX_ROWS or len(outputs) > _MAX_OUTPUTS:
-            raise ValueError(
-                f"A step of {rows} rows and {len(outputs)} outputs is beyond this executor's limits."
-            )
-        plan += outputs
-        tables_at = len(plan) + 3 * len(tiles)
-        # The costliest tiles go first, so that the threads finish together.
-        for _, first, height, table in sorted(tiles, reverse=True):
-            plan.extend((first, height, tables_at + table))
-        return plan + tables, (rows, len(outputs), len(tiles))
-
     def close(self) -> None:
         """Releases the weights and the cache."""
         for name in ("_function", "_context", "_views", "_plan", "_work", "pool", "_logits"):
             self.__dict__.pop(name, None)
+
+
+def write_plan(batch: StepBatch, program: Program) -> tuple["array[int]", tuple[int, int, int]]:
+    """The plan that `Program` describes, and its counts of rows, outputs and tiles."""
+    page_tokens, tile_rows = program.page_tokens, program.tile_rows
+    plan, outputs, tables = array("i"), array("i"), array("i")
+    tiles, rows = [], 0
+    for span in batch.spans:
+        count = len(span.tokens)
+        for position, token in enumerate(span.tokens, span.start):
+            plan.extend((token, position, span.pages[position // page_tokens]))
+        for first in range(0, count, tile_rows):
+            height = min(tile_rows, count - first)
+            tiles.append(((span.start + first + height) * (height + 4), rows + first, height, len(tables)))
+        tables.extend(span.pages[: -(-(span.start + count) // page_tokens)])
+        rows += count
+        outputs.extend(range(rows - len(span.wants), rows))
+    plan += outputs
+    tables_at = len(plan) + 3 * len(tiles)
+    # The costliest tiles go first, so that the threads finish together.
+    for _, first, height, table in sorted(tiles, reverse=True):
+        plan.extend((first, height, tables_at + table))
+    return plan + tables, (rows, len(outputs), len(tiles))
 
 
 def _as_words(memory: HostBuffer | GpuBuffer) -> object:

@@ -1,0 +1,73 @@
+"""What this machine could do for a bundle at best, and where its steps spend their time."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from spurdog.compiler import layouts
+from spurdog.compiler.generator import compile_text
+from spurdog.compiler.kernels.probes import CHAINS, probe_module
+from spurdog.compiler.targets import target_named
+from spurdog.core.bundle import Bundle
+from spurdog.core.step import Score, Span, StepBatch
+from spurdog.runtime.device import Device
+from spurdog.runtime.executor import write_plan
+from spurdog.runtime.probes import kernel_seconds, probe_seconds
+
+_READ_WORDS = 1 << 27  # Far more than any cache.
+_ROUNDS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The rates count the matrix products, and leave out the arithmetic of attention."""
+
+    bytes_per_s: float
+    products_per_s: float
+    """Of int8, as the bundle's kernel set does them."""
+    weight_bytes: int
+    kv_bytes_per_token: float
+    layer_products: int
+    head_products: int
+
+    @property
+    def prompt_rate(self) -> float:
+        return self.products_per_s / self.layer_products
+
+    def decode_rate(self, streams: int, depth: float) -> float:
+        reading = (self.weight_bytes + streams * depth * self.kv_bytes_per_token) / self.bytes_per_s
+        return streams / max(
+            reading, streams * (self.layer_products + self.head_products) / self.products_per_s
+        )
+
+
+def measure_limits(bundle: Bundle, threads: int) -> Limits:
+    manifest, target = bundle.manifest, target_named(bundle.manifest.program.target, to_run=True)
+    layout = layouts.layout_named(manifest.layout)
+    assert layout and target.ops
+    matrices, program = (
+        layouts.matrices(manifest.shape, layout),
+        compile_text(probe_module(target.ops), target),
+    )
+    layers = [matrices[name] for name in ("qkv", "output", "gate_up", "down")] * manifest.shape.layers
+    with closing(Device(threads=threads)) as device:
+        words = _READ_WORDS // threads // 16 * 16
+        reading, multiplying = (
+            probe_seconds(program, device, words, 0),
+            probe_seconds(program, device, 0, _ROUNDS),
+        )
+    return Limits(
+        bytes_per_s=4 * words * threads / reading,
+        products_per_s=threads * _ROUNDS * CHAINS * 4 * target.ops.tuning.lanes / multiplying,
+        weight_bytes=sum(matrix.size for matrix in (*layers, matrices["head"])),
+        kv_bytes_per_token=manifest.page_bytes / manifest.page_tokens,
+        layer_products=sum(matrix.panels * matrix.depth for matrix in layers) * layouts.GROUP**2,
+        head_products=matrices["head"].panels * matrices["head"].depth * layouts.GROUP**2,
+    )
+
+
+def profile(bundle: Bundle, threads: int, streams: int, start: int, count: int) -> dict[str, float]:
+    """Each kernel's seconds in a step that feeds `count` tokens from `start` for each of `streams`."""
+    each = -(-(start + count) // bundle.manifest.page_tokens)
+    spans = [Span([0] * count, start, range(n * each, (n + 1) * each), [Score(0)]) for n in range(streams)]
+    plan, counts = write_plan(StepBatch(spans), bundle.manifest.program)
+    return kernel_seconds(bundle, plan, counts, streams * each, threads)
