@@ -11,7 +11,7 @@ CHAINS = 12
 
 def probe_module(ops: KernelSet) -> str:
     """In `probe(memory, words, rounds, workers)`, each worker reads its own `words`, and does `rounds`."""
-    k, lanes = Kernel("probe", ["memory"], ["words", "rounds"]), ops.tuning.lanes
+    k, lanes = Kernel("strain", ["memory"], ["words", "rounds"]), ops.tuning.lanes
     start = k.view("memory", "i32") + k.x * k.size("words")
     total = Variable(k.zeros("i32", LINE))
     with k.loop(0, k.size("words"), LINE) as at:
