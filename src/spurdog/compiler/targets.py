@@ -54,7 +54,7 @@ class Target:
 _AVX2 = ("avx", "avx2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl", "avx512vnni")
 
-AVX512_VNNI = Target("avx512-vnni", Avx512Vnni(Tuning(16, 4, 8, 24, 150e9)), "x86-64-v4", _AVX512, "x86_64")
+AVX512_VNNI = Target("avx512-vnni", Avx512Vnni(Tuning(16, 4, 6, 24, 150e9)), "x86-64-v4", _AVX512, "x86_64")
 AVX_VNNI = Target("avx-vnni", AvxVnni(Tuning(8, 3, 4, 12, 110e9)), "x86-64-v3", (*_AVX2, "avxvnni"), "x86_64")
 AVX2 = Target("avx2", Avx2(Tuning(8, 2, 4, 8, 80e9)), "x86-64-v3", _AVX2, "x86_64")
 NEON = Target("neon", Neon(Tuning(4, 2, 4, 16, 60e9)), "generic", ("dotprod",), "aarch64")

@@ -136,6 +136,10 @@ class Device:
             raise ConfigError(
                 f"Can't reserve {size / 2**30:,.1f} GiB of memory ({error}). Use a smaller cache."
             ) from error
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            # Attention reads the pool in scattered pieces, each of which would miss in the TLB.
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
         array = np.frombuffer(memory, np.uint8)
         buffer = self.hal.allocator.import_host_allocation(
             array,

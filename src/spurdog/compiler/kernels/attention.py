@@ -87,13 +87,13 @@ class _Attention:
 
     def _score_page(self, first_page: Value, page: Value) -> None:
         k, geometry, lanes = self._k, self._geometry, self._ops.tuning.lanes
-        slot, upcoming = (
-            self._slot(first_page + page),
-            self._slot((first_page + page + 1).min(self._pages - 1)),
-        )
+        slot = self._slot(first_page + page)
         # Pages are scattered, so the CPU can't guess the next one.
-        with k.loop(0, geometry.slot_words, LINE) as word:
+        upcoming = self._slot((first_page + page + 1).min(self._pages - 1))
+        with k.loop(0, PAGE * geometry.head_words, LINE) as word:
             (upcoming.keys + word).prefetch()
+        for scales in (upcoming.key_scales, upcoming.value_scales):
+            scales.prefetch()
         positions = k.iota(PAGE) + ((first_page + page) * PAGE).to("i32")
         value_scales = slot.value_scales.load(PAGE).where(positions < self._length.to("i32"), 0)
         (self._value_scales + page * PAGE).store(value_scales)
@@ -103,6 +103,8 @@ class _Attention:
             totals = [[Variable(k.zeros("i32", lanes)) for _ in range(0, PAGE, lanes)] for _ in queries]
             with k.loop(0, geometry.head_words, 4) as start:
                 for offset in range(4):
+                    if height <= geometry.share:  # Decoding, which waits on memory.
+                        (slot.values + start * PAGE + offset * PAGE).prefetch()
                     keys = (slot.keys + start * PAGE + offset * PAGE).load(PAGE).split(lanes)
                     for query, row in zip(queries, totals, strict=True):
                         pair = (query + start + offset).load().splat(lanes)

@@ -10,8 +10,8 @@ from spurdog.compiler.mlir.values import Value, fma
 
 ROW_BLOCK = 64
 """The most rows in one workgroup."""
-_PREFETCH_WORDS = 816
-_LINES_A_TILE = 2
+_PREFETCH_WORDS = 1632
+_LINES_A_TILE = 3
 
 
 class Product:
