@@ -78,19 +78,15 @@ def generate(shape: Shape, layout: Layout, target: Target) -> str:
         return _generate_for_gpu(GpuGeometry(shape, layout))
     geometry, module = Geometry(shape, layout, target.ops), _step_module()
     load = partial(_load, module, dict(layouts.parameters(shape, layout)))
-    rows, outputs, tiles, workers, _ = module.sizes.values()
+    rows, outputs, _, workers, _ = module.sizes.values()
     some_outputs = outputs.max(1)
 
-    def grid(count: Value) -> tuple[Value, Value, Value]:
-        blocks = count.ceil_div(ROW_BLOCK)
-        return workers, blocks, count.ceil_div(blocks)
-
-    by_row, by_output = grid(rows), grid(some_outputs)
+    # Blocks of equal size, so that none is left with a few rows to a read of the weights.
+    by_row, by_output = (count.ceil_div(count.ceil_div(ROW_BLOCK) * 4) * 4 for count in (rows, some_outputs))
 
     def linear(kernel: Kernel, weights: str, gain: str = "", **more: Operand) -> None:
-        splits, blocks, block = by_output if "outputs" in kernel.sizes else by_row
-        parameters = load(kernel, weights=weights, gain=gain)
-        module.dispatch(kernel, (splits, blocks), parameters, block=block, splits=splits, **more)
+        block = by_output if "outputs" in kernel.sizes else by_row
+        module.dispatch(kernel, (workers, 1), load(kernel, weights=weights, gain=gain), block=block, **more)
 
     def project(kernel: Kernel, layer: int, output_gain: str, gain: str) -> None:
         linear(kernel, f"{layer}.{kernel.name}", gain)
@@ -106,7 +102,7 @@ def generate(shape: Shape, layout: Layout, target: Target) -> str:
     module.dispatch(embed, (rows, 1), load(embed, weights="embedding", positions="positions", gain=gains[0]))
     for n, (rope, window) in enumerate(zip(shape.layer_ropes, shape.windows, strict=True)):
         linear(qkv, f"{n}.qkv", f"{n}.head_norms", layer=n, rope=rope % (len(shape.ropes) + 1))
-        module.dispatch(attend, (shape.kv_heads, tiles), {}, layer=n, window=window or shape.max_context)
+        module.dispatch(attend, (workers, 1), {}, layer=n, window=window or shape.max_context)
         project(output, n, "attention_output_norm", f"{n}.mlp_norm")
         linear(gate_up, f"{n}.gate_up")
         project(down, n, "mlp_output_norm", gains[n + 1])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from spurdog.compiler.kernels.memory import LINE, PAGE, Geometry, Slot, Step
 from spurdog.compiler.kernels.numerics import LOG2_E, TINY, capped, exp2, nearest
+from spurdog.compiler.kernels.teamwork import items
 from spurdog.compiler.layouts import GROUP
 from spurdog.compiler.mlir.kernel import Kernel, Variable
 from spurdog.compiler.mlir.values import Type, Value, fma, join
@@ -15,9 +16,13 @@ _LOWEST = -1e30
 
 
 def attention(geometry: Geometry) -> Kernel:
-    """Key-value head `x` for the rows of tile `y`."""
-    k = Kernel("attention", ["work", "plan", "pool"], ["rows", "outputs", "layer", "window"])
-    _Attention(k, geometry).write()
+    """An item is one key-value head for the rows of one tile."""
+    k = Kernel(
+        "attention", ["work", "plan", "pool"], ["rows", "outputs", "tiles", "workers", "layer", "window"]
+    )
+    heads = geometry.shape.kv_heads
+    with items(k, k.size("tiles") * heads, in_order=True) as item:
+        _Attention(k, geometry, item % heads, item // heads).write()
     return k
 
 
@@ -28,11 +33,11 @@ class _Attention:
     query's bits don't depend on the tile that it falls in, or on what unused slots hold.
     """
 
-    def __init__(self, k: Kernel, geometry: Geometry) -> None:
-        self._k, self._geometry, self._ops = k, geometry, geometry.ops
+    def __init__(self, k: Kernel, geometry: Geometry, head: Value, tile: Value) -> None:
+        self._k, self._geometry, self._ops, self._head = k, geometry, geometry.ops, head
         self._step = Step(k, geometry)
-        self._first_row, rows, self._table = self._step.tile(k.y)
-        self._queries, self._count = self._step.query(self._first_row, k.x), rows * geometry.share
+        self._first_row, rows, self._table = self._step.tile(tile)
+        self._queries, self._count = self._step.query(self._first_row, self._head), rows * geometry.share
         self._first_position = self._step.position(self._first_row)
         self._length = self._first_position + rows
         self._pages = self._length.ceil_div(PAGE)
@@ -66,14 +71,14 @@ class _Attention:
         with k.loop(0, self._count) as query, k.loop(0, geometry.head_groups) as part:
             row, head = (
                 self._first_row + query // geometry.share,
-                k.x * geometry.share + query % geometry.share,
+                self._head * geometry.share + query % geometry.share,
             )
             mixed = (self._mixed + query * geometry.head_size + part * GROUP).load(GROUP)
             record = self._step.record("inner", row, head * geometry.head_groups + part)
             self._step.encode(record, mixed * (1 / (self._total + query).load()))
 
     def _slot(self, page: Value) -> Slot:
-        return Slot(self._k, self._geometry, (self._table + page).index(), self._k.x)
+        return Slot(self._k, self._geometry, (self._table + page).index(), self._head)
 
     def _in_tiles(self, write: Callable[[Value, int], None]) -> None:
         """Covers the queries with the tallest tiles, then with tiles of one row's, then one by one."""

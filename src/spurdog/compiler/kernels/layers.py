@@ -16,7 +16,7 @@ _I16 = 32_760  # Just under the limit, so that rounding can't cross it.
 
 def linear_kernel(name: str, matrix: Matrix, bindings: Sequence[str], sizes: Sequence[str] = ()) -> Kernel:
     weights = ["weights", "bias"] if matrix.biased else ["weights"]
-    return Kernel(name, ["work", *weights, *bindings], ["rows", "block", "splits", *sizes])
+    return Kernel(name, ["work", *weights, *bindings], ["rows", "block", "workers", *sizes])
 
 
 def qkv(geometry: Geometry) -> Kernel:

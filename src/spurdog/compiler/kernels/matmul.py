@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from spurdog.compiler.kernels.memory import FIRST_TOTAL, LINE, SCALE, Geometry, Step
+from spurdog.compiler.kernels.teamwork import items
 from spurdog.compiler.layouts import GROUP, Matrix
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
-from spurdog.compiler.mlir.values import Value, fma
+from spurdog.compiler.mlir.values import Type, Value, fma
 
 ROW_BLOCK = 64
-"""The most rows in one workgroup."""
+"""The most rows in one item."""
 _PREFETCH_WORDS = 1632
 _LINES_A_TILE = 3
 
 
 class Product:
-    """A workgroup's share of activations times weights: part `x` of the strips, part `y` of the rows.
+    """A worker's share of activations times weights. An item is one strip for one block of rows.
 
     A strip is the panels that an epilogue needs together. Each block of weights meets all the rows
     before the next is read, so memory is read once, at an even pace, whatever the batch. Every
@@ -27,28 +28,31 @@ class Product:
     ) -> None:
         self._k, self._geometry, self._matrix, self._source = k, geometry, matrix, source
         self.step = Step(k, geometry)
-        self._first = k.y * k.size("block")
-        self._count = (count - self._first).min(k.size("block"))
-        self._factors = self._norm_factors() if normed and not geometry.shape.layer_norm else None
+        self._rows = count
+        self._factors = k.scratch("f32", ROW_BLOCK) if normed and not geometry.shape.layer_norm else None
 
-    def _norm_factors(self) -> Pointer:
+    def _find_norm_factors(self, factors: Pointer) -> None:
         k, shape = self._k, self._geometry.shape
-        factors = k.scratch("f32", ROW_BLOCK)
         with k.loop(0, self._count) as row:
             total = Variable(k.zeros("f32"))
             with k.loop(0, self._matrix.depth) as group:
                 record = self.step.record(self._source, self._first + row, group)
                 total.value += self.step.squares(record).load()
             (factors + row).store(1 / (total.value / shape.width + shape.norm_eps).math("sqrt"))
-        return factors
 
     @contextmanager
     def strips(self, panels: int) -> Iterator[Value]:
-        """Loops over this workgroup's strips. Within the loop, `rows` gives the strip's results."""
+        """Loops over this worker's strips. Within the loop, `rows` gives the strip's results."""
         k, total = self._k, self._matrix.panels // panels
         self._panels, self._sums = panels, k.scratch("f32", panels * ROW_BLOCK * GROUP)
-        first, last = ((k.x + end) * total // k.size("splits") for end in (0, 1))
-        with k.when(self._count > 0), k.loop(first, last) as self._strip:
+        size, normed = k.size("block"), Variable(k.constant(-1, Type("i32")))
+        with items(k, self._rows.ceil_div(size) * total) as item:
+            self._strip, self._first = item % total, item // total * size
+            self._count = (self._rows - self._first).min(size)
+            if self._factors:
+                with k.when(~normed.value.equals(self._first.to("i32"))):
+                    self._find_norm_factors(self._factors)
+                    normed.value = self._first.to("i32")
             with k.loop(0, panels) as panel:
                 self._multiply(self._strip * panels + panel, self._sums + panel * (ROW_BLOCK * GROUP))
             yield self._strip

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from spurdog.compiler import layouts
 from spurdog.compiler.kernels.numerics import TINY, hadamard, nearest
 from spurdog.compiler.kernels.targets import KernelSet
+from spurdog.compiler.kernels.teamwork import COUNTER_WORDS
 from spurdog.compiler.layouts import GROUP, Layout, Matrix
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Operand, Value
@@ -100,6 +101,7 @@ class Geometry:
         """The parts of the workspace, and the words that each needs for a row."""
         inner = max(self.shape.heads * self.head_groups, layouts.groups(self.shape.hidden), self.width_groups)
         sizes = {
+            "counters": COUNTER_WORDS,
             "residual": self.width_groups * GROUP,
             "projection": 0 if self.fused_norms else self.width_groups * GROUP,
             "rope": self.head_size * (len(self.shape.ropes) + (-1 in self.shape.layer_ropes)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -63,6 +63,19 @@ class Pointer:
     def store_all(self, vectors: Sequence[Value]) -> None:
         for number, vector in enumerate(vectors):
             (self + number * vector.lanes).store(vector)
+
+    def increment(self) -> Value:
+        """Adds one atomically, and gives what was there."""
+        type_ = Type(self.element)
+        one = self.kernel.constant(1, type_).name
+        return self.kernel.op(
+            f"memref.atomic_rmw addi {one}, {self._place()} : ({type_}, {self._type}) -> {type_}", type_
+        )
+
+    def peek(self) -> Value:
+        """Loads what another thread may be changing."""
+        self.kernel.emit('llvm.inline_asm has_side_effects "", "~{memory}" : () -> ()')
+        return self.load()
 
     def prefetch(self, locality: int = 3) -> None:
         """Never faults, so it may run past the end of a binding."""
@@ -132,6 +145,14 @@ class Kernel(Block):
         self.emit(f"scf.for {counter.name} = {first} to {last} step {stride} {{")
         yield counter
         self.emit("}")
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        self.emit("scf.while : () -> () {")
+        self.emit(f"scf.condition({condition().name})")
+        self.emit("} do {")
+        yield
+        self.emit("scf.yield\n}")
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -129,6 +129,9 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._binary(other, "", "ori")
 
+    def __invert__(self) -> Value:
+        return self ^ 1 if self.type.element == "i1" else self ^ -1
+
     def __xor__(self, other: Operand) -> Value:
         return self._binary(other, "", "xori")
 
