@@ -19,8 +19,8 @@ from spurdog.core.errors import ConfigError
 from spurdog.runtime.discovery import CPU
 
 MAX_THREADS = 64  # IREE's limit for one executor.
-# Dispatches are tens of microseconds apart, and waking a sleeping worker takes as long.
-_SPIN_MICROSECONDS = 200
+# Long enough to bridge two dispatches. Any longer would keep the engine from a core after a step.
+_SPIN_MICROSECONDS = 20
 _STACK_BYTES = 1024 * 1024
 _CGROUP = Path("/sys/fs/cgroup")
 _TASKS = Path("/proc/self/task")
@@ -54,6 +54,16 @@ def default_threads() -> int:
     if len(quota) == 2 and quota[0] > 0:
         limits.append(quota[0] // quota[1])
     return max(1, min(limits))
+
+
+def wake_politely() -> None:
+    """Keeps this thread, when a step ends, from taking the core of the worker that wakes it.
+
+    IREE spins until that worker has finished waking it, which would then take a whole time slice.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def worker_flags(threads: int) -> list[str]:

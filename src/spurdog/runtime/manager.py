@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Protocol, Self
 
 from spurdog.core.errors import ClosedError, ConfigError
-from spurdog.runtime.device import Device
+from spurdog.runtime.device import Device, wake_politely
 from spurdog.runtime.discovery import CPU, parse_device
 from spurdog.runtime.gpu import Gpu
 from spurdog.runtime.worker import Fiber, Worker
@@ -155,6 +155,7 @@ class SystemManager:
             self.start()
             if self._models is None:
                 self._models = self.create_fiber(self._spawn("spurdog-engine"))
+                self._models.worker.call(wake_politely)
             return self._models
 
     def _spawn(self, name: str) -> Worker:
