@@ -53,6 +53,7 @@ def program_for(shape: Shape, layout: Layout, target: Target, bundle: Path) -> t
         asdict(shape),
         layout.name,
         repr(target),
+        target.compiler_flags,
         target.machine or platform.machine(),
         iree_version,
         _generator_digest(),

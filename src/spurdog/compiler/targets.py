@@ -38,7 +38,9 @@ class Target:
     def compiler_flags(self) -> list[str]:
         if self.driver in _GPU_FLAGS:
             return [f"--iree-hal-target-device={self.driver}", _GPU_FLAGS[self.driver].format(self.processor)]
-        features = ",".join(f"+{name}" for name in self.features)
+        # Without this hint, LLVM splits each 16-bit dot product into two instructions.
+        hints = ["fast-dpwssd"] if "vnni" in self.name else []
+        features = ",".join(f"+{name}" for name in (*self.features, *hints))
         triple = [f"--iree-llvmcpu-target-triple={self.machine}-unknown-unknown-eabi-elf"] * bool(
             self.machine
         )
