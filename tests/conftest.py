@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from checkpoints import write_checkpoint
 
@@ -6,7 +8,9 @@ from checkpoints import write_checkpoint
 def cache(tmp_path_factory):
     """Keeps the tests out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
-        folder = tmp_path_factory.mktemp("cache")
+        base = tmp_path_factory.getbasetemp()
+        # Parallel workers share one, so that each program is compiled once.
+        folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
         patch.setenv("SPURDOG_CACHE", str(folder))
         yield folder
 

@@ -20,6 +20,7 @@ def random_history(make_rig, seed):
     limits = rng.choice([{}, {}, {}, {"whole_prompts": True}, {"span_alignment": page_tokens}])
     rig = make_rig(
         limits=limits,
+        most_idle_pages=rng.choice([None, 0, 3]),
         page_tokens=page_tokens,
         pages=-(-rng.choice([48, 60, 200]) // page_tokens),
         rows=64 if limits else rng.choice([1, 3, 16, 64]),
@@ -155,6 +156,22 @@ def test_the_pool_takes_blank_pages_then_untouched_then_the_oldest_prefixs_tail(
     assert (pool.find(b"head"), pool.find(b"tail")) == (head, None)
     assert pool.take(1, [head]) is None
     pool.check([partial, 3, tail])
+
+
+def test_a_thrifty_pool_grows_for_prefixes_only_once_an_evicted_one_is_missed():
+    pool = PagePool(100, most_idle=2)
+
+    def use(name):
+        [page] = pool.take(1)
+        pool.publish(page, bytes([name]))
+        pool.release([page])
+        pool.check()
+        return page
+
+    assert max(map(use, range(20))) == 2
+    assert (pool.find(b"new"), use(20)) == (None, 2)
+    assert pool.find(bytes([5])) is None
+    assert [use(21), use(22)] == [3, 4]
 
 
 def test_a_reply_ends_cleanly_at_the_context_or_at_a_smaller_pool(make_rig):

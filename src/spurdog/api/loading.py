@@ -21,6 +21,8 @@ from spurdog.runtime.worker import Worker
 from spurdog.text.codec import TextCodec
 
 DEFAULT_MAX_QUEUE = 4096
+FIRST_PREFIX_TOKENS = 4096
+"""A default pool spends memory on no more finished text than this, until keeping more would have paid."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,7 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
                 model.draft.executor(pages, min(context, model.draft.max_context)) if model.draft else None
             )
             speculator = Speculator(executor.capabilities, draft)
+        sized = settings.kv_cache_tokens or settings.device_block_count or isinstance(device, Gpu)
         engine = Engine(
             executor,
             model.codec,
@@ -108,6 +111,7 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
             info.max_queue,
             settings.step_timeout or model.step_timeout,
             prefix_caching=settings.prefix_caching,
+            most_idle_pages=None if sized else FIRST_PREFIX_TOKENS // model.page_tokens,
             speculator=speculator,
         )
         undo.callback(engine.close)

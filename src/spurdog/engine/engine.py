@@ -50,6 +50,7 @@ class Engine:
         step_timeout: float,
         *,
         prefix_caching: bool = True,
+        most_idle_pages: int | None = None,
         speculator: Speculator | None = None,
     ) -> None:
         self._executor = executor
@@ -59,7 +60,7 @@ class Engine:
         self._host = host
         self._max_queue = max_queue
         self._step_timeout = step_timeout
-        self._scheduler = Scheduler(self._limits, prefix_caching)
+        self._scheduler = Scheduler(self._limits, prefix_caching, most_idle_pages)
 
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Stream] = SimpleQueue()

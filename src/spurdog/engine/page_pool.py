@@ -7,8 +7,11 @@ from collections.abc import Iterable, Sequence
 class PagePool:
     """Each page is in use, idle (kept for its prefix), blank, or untouched."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, most_idle: int | None = None) -> None:
+        """Past `most_idle` it evicts rather than touch more memory, until an evicted page is asked for."""
         self.total = total
+        self._most_idle = total if most_idle is None else most_idle
+        self._evicted: OrderedDict[bytes, None] = OrderedDict()
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         """Least recently used first."""
@@ -22,6 +25,9 @@ class PagePool:
         return len(self._holders)
 
     def find(self, digest: bytes) -> int | None:
+        if digest in self._evicted:
+            self._most_idle = self.total
+            self._evicted.clear()
         return self._page_of.get(digest)
 
     def is_shared(self, page: int) -> bool:
@@ -69,9 +75,14 @@ class PagePool:
         # A blank page costs nothing; an untouched one costs memory; an idle one costs a prefix.
         if self._blank:
             return self._blank.pop()
-        if self._touched < self.total:
+        if self._touched < self.total and len(self._idle) <= self._most_idle:
             self._touched += 1
             return self._touched - 1
         page, _ = self._idle.popitem(last=False)
-        del self._page_of[self._digest_of.pop(page)]
+        digest = self._digest_of.pop(page)
+        del self._page_of[digest]
+        if self._most_idle < self.total:
+            self._evicted[digest] = None
+            if len(self._evicted) > self.total:
+                self._evicted.popitem(last=False)
         return page

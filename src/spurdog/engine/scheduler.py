@@ -82,8 +82,10 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, limits: Capabilities, prefix_caching: bool = True) -> None:
-        self.pool = PagePool(limits.total_pages)
+    def __init__(
+        self, limits: Capabilities, prefix_caching: bool = True, most_idle: int | None = None
+    ) -> None:
+        self.pool = PagePool(limits.total_pages, most_idle)
         self.running: list[Sequence] = []
         """Oldest first. Each has pages for all its tokens, and only the last can be in mid-prompt."""
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
