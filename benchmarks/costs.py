@@ -64,9 +64,7 @@ async def main(model: str) -> None:
             for _ in range(25)
         ]
         bare, served = (1000 * statistics.median(column) for column in zip(*steps, strict=True))
-        print(
-            f"A step of one stream: {bare:.2f} ms bare, {served:.2f} ms through HTTP ({1 - bare / served:.1%} is the rest)"
-        )
+        print(f"A step of one stream: {bare:.2f} ms bare, {served:.2f} ms through HTTP")
 
         before = sum(process.cpu_times()[:2])
         await asyncio.sleep(3)
@@ -74,9 +72,7 @@ async def main(model: str) -> None:
 
         beside = Load(1, 8, 300)
         traces, _ = await asyncio.gather(remote.run(beside), remote.run(Load(1, 8000, 1)))
-        print(
-            f"A stream's worst gap beside an 8,000-token prompt: {figures(beside, traces)['gap_ms_worst']:.0f} ms"
-        )
+        print(f"Worst gap beside an 8,000-token prompt: {figures(beside, traces)['gap_ms_worst']:.0f} ms")
 
 
 if __name__ == "__main__":
