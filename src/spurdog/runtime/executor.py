@@ -30,10 +30,13 @@ def _step_cost(manifest: Manifest, weight_bytes: int, power: int) -> StepCost:
     row = shape.layers * shape.width * (2 * queries + 2 * keys + (2 + shape.gated) * shape.hidden)
     output = shape.vocab_size * shape.width
     pair, cached = shape.layers * queries * 5, shape.layers * keys * 40
-    speed = power * manifest.program.products_per_second
-    budget = max(_STEP_SECONDS * speed, _FEWEST_ROWS * (row + output))
+    speed = max(power, 1) * manifest.program.products_per_second
+    # A software GPU has no power to speak of, and gets the smallest steps.
+    budget = max(_STEP_SECONDS * speed * bool(power), _FEWEST_ROWS * (row + output))
     shares = (row / budget, pair / budget, cached / budget, output / budget)
-    return StepCost(*shares, seconds=budget / speed, reading=weight_bytes / (power * _BYTES_PER_SECOND))
+    return StepCost(
+        *shares, seconds=budget / speed, reading=weight_bytes / (max(power, 1) * _BYTES_PER_SECOND)
+    )
 
 
 class BundleExecutor:
