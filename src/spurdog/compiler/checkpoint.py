@@ -18,6 +18,8 @@ _PREFIXES = (
     "model.",
     "",
     "transformer.",
+    "bert.",
+    "roberta.",
     "language_model.",
     "language_model.model.",
     "model.language_model.",
@@ -45,9 +47,14 @@ class Checkpoint:
         part: str = "weight",
         rows: slice = slice(None),
     ) -> Floats:
+        if self.shape.encoder and role in ("attention_norm", "final_norm"):
+            layer = self.shape.layers if role == "final_norm" else layer
+            role = "attention_norm" if layer else "first_norm"
         module = self._family.tensors[role]
-        name = self._find(f"{module.format(layer)}.{part}")
+        name = self._find(f"{module.format(layer, before=layer - 1)}.{part}")
         offset, height = place_in_stack(self._family.tensors, role, self.shape, size[0])
+        if role == "positions":
+            offset, height = self._family.unused_positions, height + self._family.unused_positions
         first, last = (offset + bound for bound in rows.indices(size[0])[:2])
         transposed = self._family.transposed and len(size) == 2 and "{}" in module
         expected, path = [height, *size[1:]][:: -1 if transposed else 1], self._homes[name]

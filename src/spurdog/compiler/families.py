@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -30,6 +31,8 @@ class Family:
     """Added to every norm's weight."""
     transposed: bool = False
     """The layers' matrices are [inputs, outputs]."""
+    unused_positions: int = 0
+    """Rows at the start of the table of positions."""
 
 
 def _activation(config: Config, key: str) -> str:
@@ -39,7 +42,7 @@ def _activation(config: Config, key: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def _decoder(config: Config, *, rope: Config | None = None, partial: bool = False, **traits: Any) -> Shape:
+def _decoder(config: Config, *, rope: Config | None = None, turns_part: bool = False, **traits: Any) -> Shape:
     """What Llama's descendants share."""
     width, heads, layers = (
         config.count(name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
@@ -56,7 +59,7 @@ def _decoder(config: Config, *, rope: Config | None = None, partial: bool = Fals
         head_size=head_size,
         norm_eps=config.number("rms_norm_eps", 1e-6),
         attention_scale=head_size**-0.5,
-        ropes=(read_rope(config, rope or rope_section(config), head_size, partial),),
+        ropes=(read_rope(config, rope or rope_section(config), head_size, turns_part),),
         layer_ropes=(0,) * layers,
         windows=(0,) * layers,
         tied_embedding=config.flag("tie_word_embeddings"),
@@ -119,7 +122,7 @@ def _phi3(config: Config) -> Shape:
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # Early checkpoints' names for it.
         rope = Config({**rope.fields, "rope_type": "longrope"})
     return _decoder(
-        config, rope=rope, partial=True, windows=_windows(config, _sliding(config, lambda layer: True))
+        config, rope=rope, turns_part=True, windows=_windows(config, _sliding(config, lambda layer: True))
     )
 
 
@@ -185,6 +188,34 @@ def _gpt2(config: Config) -> Shape:
     )
 
 
+def _bert(config: Config, unused_positions: int = 0) -> Shape:
+    if config.get("position_embedding_type", "absolute") != "absolute" or config.flag("is_decoder"):
+        raise ModelError("BERT with relative positions, or as a decoder, is not supported.")
+    scorer = "SequenceClassification" in str(config.get("architectures"))
+    if scorer and (labels := len(config.section("id2label").fields) or config.count("num_labels", 2)) != 1:
+        raise ModelError(
+            f"This classifier has {labels} labels. Only rerankers, which have one, are supported."
+        )
+    names = {
+        "n_embd": "hidden_size",
+        "n_head": "num_attention_heads",
+        "n_layer": "num_hidden_layers",
+        "n_inner": "intermediate_size",
+        "vocab_size": "vocab_size",
+    }
+    sizes = {ours: config.count(theirs) for ours, theirs in names.items()}
+    positions = config.count("max_position_embeddings", least=unused_positions + 1) - unused_positions
+    shape = _gpt2(Config({**sizes, "n_positions": positions}))
+    return replace(
+        shape,
+        norm_eps=config.number("layer_norm_eps", 1e-12),
+        activation=_activation(config, "hidden_act"),
+        encoder=True,
+        segments=config.count("type_vocab_size", 2),
+        scorer=scorer,
+    )
+
+
 _LLAMA = {
     "embedding": "embed_tokens",
     "attention_norm": "layers.{}.input_layernorm",
@@ -223,6 +254,27 @@ _GPT2 = {
     "final_norm": "ln_f",
     "head": "lm_head",
 }
+# Each norm is named for what reads it, and comes from the module before. `{before}` is the layer before.
+_BERT = {
+    "embedding": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "segments": "embeddings.token_type_embeddings",
+    "first_norm": "embeddings.LayerNorm",
+    "attention_norm": "encoder.layer.{before}.output.LayerNorm",
+    **{role: f"encoder.layer.{{}}.attention.self.{role}" for role in ("query", "key", "value")},
+    "output": "encoder.layer.{}.attention.output.dense",
+    "mlp_norm": "encoder.layer.{}.attention.output.LayerNorm",
+    "up": "encoder.layer.{}.intermediate.dense",
+    "down": "encoder.layer.{}.output.dense",
+    "pooler": "pooler.dense",
+    "classifier": "classifier",
+}
+_ROBERTA = Family(
+    partial(_bert, unused_positions=2),
+    _BERT | {"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
+    {"hidden_act": "gelu"},
+    unused_positions=2,
+)
 _QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
 _GEMMA_DEFAULTS = {
     "num_attention_heads": 8,
@@ -270,6 +322,9 @@ FAMILIES = MappingProxyType(
         "gpt2": Family(
             _gpt2, _GPT2, {"n_positions": 1024, "activation_function": "gelu_new"}, transposed=True
         ),
+        "bert": Family(_bert, _BERT, {"hidden_act": "gelu"}),
+        "roberta": _ROBERTA,
+        "xlm-roberta": _ROBERTA,
     }
 )
 

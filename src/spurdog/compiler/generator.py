@@ -12,6 +12,7 @@ from spurdog.compiler.kernels import ends, layers, norms
 from spurdog.compiler.kernels.attention import attention
 from spurdog.compiler.kernels.matmul import ROW_BLOCK
 from spurdog.compiler.kernels.memory import Geometry
+from spurdog.compiler.kernels.pooling import pooling
 from spurdog.compiler.layouts import Layout
 from spurdog.compiler.mlir.gpu import THREADS
 from spurdog.compiler.mlir.kernel import Kernel
@@ -99,13 +100,21 @@ def generate(shape: Shape, layout: Layout, target: Target) -> str:
     output, down = (layers.projection(name, geometry) for name in ("output", "down"))
     gains = [f"{n}.attention_norm" for n in range(shape.layers)] + ["final_norm"]
 
-    module.dispatch(embed, (rows, 1), load(embed, weights="embedding", positions="positions", gain=gains[0]))
+    module.dispatch(
+        embed,
+        (rows, 1),
+        load(embed, weights="embedding", positions="positions", segments="segments", gain=gains[0]),
+    )
     for n, (rope, window) in enumerate(zip(shape.layer_ropes, shape.windows, strict=True)):
         linear(qkv, f"{n}.qkv", f"{n}.head_norms", layer=n, rope=rope % (len(shape.ropes) + 1))
         module.dispatch(attend, (workers, 1), {}, layer=n, window=window or shape.max_context)
         project(output, n, "attention_output_norm", f"{n}.mlp_norm")
         linear(gate_up, f"{n}.gate_up")
         project(down, n, "mlp_output_norm", gains[n + 1])
+    if shape.encoder:
+        pool = pooling(geometry)
+        module.dispatch(pool, (some_outputs, 1), load(pool, scorer="scorer"))
+        return module.text()
     module.dispatch(ends.pick(geometry), (1, 1), {})
     linear(ends.head(geometry), "embedding" if shape.tied_embedding else "head")
     module.dispatch(ends.summarize(geometry), (some_outputs, 1), {})

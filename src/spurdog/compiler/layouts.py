@@ -129,6 +129,8 @@ def parameters(shape: Shape, layout: Layout) -> Iterator[tuple[str, int]]:
     yield "embedding", sizes["embedding"].size
     if shape.learned_positions:
         yield "positions", shape.max_context * row
+    if shape.segments:
+        yield "segments", shape.segments * row
     for layer in range(shape.layers):
         yield from norm(f"{layer}.attention_norm") + norm(f"{layer}.mlp_norm")
         if shape.output_norms:
@@ -140,5 +142,7 @@ def parameters(shape: Shape, layout: Layout) -> Iterator[tuple[str, int]]:
             if sizes[name].biased:
                 yield f"{layer}.{name}.bias", sizes[name].panels * GROUP * 4
     yield from norm("final_norm")
+    if shape.scorer:
+        yield "scorer", (shape.width + 3) * row  # The tanh layer's rows and biases, then the score's.
     if not shape.tied_embedding:
         yield "head", sizes["head"].size

@@ -116,7 +116,18 @@ class _Packer:
             return np.concatenate(
                 [read(role, _by_head(shape, 1, True)) for role in ("query_norm", "key_norm")]
             )
-        return read(name, _in_order(shape.width), *[shape.max_context] * (name == "positions"))
+        width = _in_order(shape.width)
+        if name == "scorer":
+            both = [
+                self._weights.read(role, (size,), part="bias")
+                for role, size in (("pooler", shape.width), ("classifier", 1))
+            ]
+            pooler, classifier = (np.pad(bias, (0, len(width) - len(bias))) for bias in both)
+            return np.vstack(
+                [read("pooler", width, shape.width), pooler, read("classifier", width, 1), classifier]
+            )
+        tables = {"positions": [shape.max_context], "segments": [shape.segments]}
+        return read(name, width, *tables.get(name, []))
 
     def _panels(
         self, matrix: Matrix, layer: int, wanted: dict[str, tuple[int, Order]], columns: Order

@@ -21,7 +21,8 @@ class Stored(NamedTuple):
 class Weights(Protocol):
     """Several threads read at once.
 
-    A role is `embedding`, `positions`, `head` or `final_norm`, or, in a layer: `query`, `key`, `value`,
+    A role is `embedding`, `positions`, `segments`, `head`, `pooler`, `classifier` or `final_norm`,
+    or, in a layer: `query`, `key`, `value`,
     `output`, `gate`, `up`, `down`, or `attention`, `mlp`, `query`, `key`, `attention_output` or
     `mlp_output` with `_norm` after it. A matrix is [outputs, inputs], a head's dimensions are in the
     order that `Rope` describes, and a norm's weight is the whole of what it multiplies by.

@@ -23,13 +23,16 @@ class Program:
     - for each output, its row;
     - for each tile (up to `tile_rows` rows of one span), its first row, its row count, and
       where in `plan` its page table starts;
-    - the page tables.
+    - the page tables, each after one word with the position where its span ends.
 
     Each output's row of `logits` is `logits_words` long: the logits as f32, padding, and in the
     last two words the first best token as i32 and the log of the sum of exponentials as f32.
     If the program `draws`, the word before those is a sampled token, and the caller fills the six
     before that: log2(e) over the temperature (0 for no draw), top_p and min_p as f32, how many
     tokens may be drawn, and a 64-bit key.
+
+    An encoder's row holds the mean of the span's states and then its first state, each padded to a
+    multiple of 32, and then its score.
     """
 
     key: str

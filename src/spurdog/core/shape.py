@@ -62,6 +62,12 @@ class Shape:
     attention_cap: float = 0.0
     """Unless it is 0, a score becomes cap * tanh(score / cap)."""
     logit_cap: float = 0.0
+    encoder: bool = False
+    """Every position sees all, each norm's result replaces the residual stream, and there is no head."""
+    segments: int = 0
+    """An encoder's token types. A token of type t is fed as its id plus t times `vocab_size`."""
+    scorer: bool = False
+    """An encoder also gives one score for a text, from a tanh layer over its first position."""
 
     @property
     def rotary_pairs(self) -> int:

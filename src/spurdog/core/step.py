@@ -109,6 +109,16 @@ Want = Draw | Score
 
 
 @dataclass(frozen=True, slots=True)
+class Encoding:
+    """What an encoder makes of a whole text."""
+
+    mean: NDArray[np.float32]
+    first: NDArray[np.float32]
+    score: float
+    """Only a reranker's means anything."""
+
+
+@dataclass(frozen=True, slots=True)
 class Choice:
     """The answer to a `Want`. Logprobs are the model's own, before temperature and penalties."""
 
@@ -116,6 +126,8 @@ class Choice:
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest (token, logprob) pairs, best first."""
+    encoding: Encoding | None = None
+    """An encoder's answer to any want."""
 
 
 @dataclass(frozen=True, slots=True)

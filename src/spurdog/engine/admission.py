@@ -124,6 +124,8 @@ def _reply_room(prompt_tokens: int, max_tokens: int | None, limits: Capabilities
     context, pool = limits.max_context, limits.total_pages * limits.page_tokens
     if not prompt_tokens:
         raise RequestError("The prompt is empty. Send at least one token.", param=param)
+    if max_tokens == 0 and prompt_tokens <= min(context, pool):
+        return 0
     if prompt_tokens >= context:
         raise RequestError(
             f"The prompt has {prompt_tokens:,} tokens but this model's context is {context:,}, "

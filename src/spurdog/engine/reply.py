@@ -6,7 +6,7 @@ from itertools import groupby
 
 from spurdog.core.options import Params
 from spurdog.core.outputs import FinishReason, GenerationOutput, ToolCall, Usage
-from spurdog.core.step import Choice
+from spurdog.core.step import Choice, Encoding
 from spurdog.core.text import Codec, Form, Piece
 
 
@@ -25,6 +25,7 @@ class Reply:
             frozenset() if params.ignore_eos else codec.eos_ids
         )
         self.prompt_scores: list[Choice] = []
+        self.encoding: Encoding | None = None
         self._prompt, self._params, self._form, self._eos_ids = prompt, params, form, codec.eos_ids
         self._parser = form.parser() if form.parser else None
         self._stop_reason: str | int | None = None
@@ -42,7 +43,7 @@ class Reply:
 
     def append(self, choice: Choice) -> bool:
         """Takes the next token, and says whether it is part of the reply."""
-        token = choice.token
+        token, self.encoding = choice.token, choice.encoding
         if not self.room or token in self.end_ids:
             self._finish(None, "", "stop" if self.room else "length")
             if self.room and token in self._params.stop_token_ids:

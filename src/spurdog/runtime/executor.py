@@ -1,5 +1,6 @@
 """Runs a bundle's `step` function."""
 
+import math
 from array import array
 from itertools import islice
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from spurdog.core.bundle import PARAMETER_SCOPE, Bundle, Manifest, Program
 from spurdog.core.errors import ModelError
-from spurdog.core.step import Capabilities, StepBatch, StepCost, StepResult
+from spurdog.core.step import Capabilities, Choice, Encoding, StepBatch, StepCost, StepResult
 from spurdog.runtime.device import Device, HostBuffer
 from spurdog.runtime.gpu import Gpu, GpuBuffer
 from spurdog.runtime.sampling import answer, program_request
@@ -28,7 +29,7 @@ def _step_cost(manifest: Manifest, weight_bytes: int, power: int) -> StepCost:
     shape = manifest.shape
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     row = shape.layers * shape.width * (2 * queries + 2 * keys + (2 + shape.gated) * shape.hidden)
-    output = shape.vocab_size * shape.width
+    output = (shape.width if shape.encoder else shape.vocab_size) * shape.width
     pair, cached = shape.layers * queries * 5, shape.layers * keys * 40
     speed = power * manifest.program.products_per_second
     budget = max(_STEP_SECONDS * speed, _FEWEST_ROWS * (row + output))
@@ -39,21 +40,24 @@ def _step_cost(manifest: Manifest, weight_bytes: int, power: int) -> StepCost:
 class BundleExecutor:
     def __init__(self, bundle: Bundle, device: Device | Gpu, total_pages: int, max_context: int) -> None:
         manifest, program = bundle.manifest, bundle.manifest.program
+        self._shape = shape = manifest.shape
+        max_rows = max(_MAX_ROWS, max_context * shape.encoder)
         self.capabilities = Capabilities(
-            vocab_size=manifest.shape.vocab_size,
+            vocab_size=shape.vocab_size * max(1, shape.segments),
             max_context=max_context,
             page_tokens=program.page_tokens,
             total_pages=total_pages,
-            max_rows=_MAX_ROWS,
+            max_rows=max_rows,
             max_spans=_MAX_OUTPUTS,
             max_outputs=_MAX_OUTPUTS,
             cost=_step_cost(manifest, bundle.weights.stat().st_size, device.power),
-            checks_guesses=True,
+            whole_prompts=shape.encoder,
+            checks_guesses=not shape.encoder,
         )
         self._program, self._threads = program, device.threads
-        tables = _MAX_OUTPUTS * -(-max_context // program.page_tokens)
-        self._plan = device.allocate(4 * (6 * _MAX_ROWS + _MAX_OUTPUTS + tables))
-        self._work = device.allocate(4 * (_MAX_ROWS + 1) * program.work_words)
+        tables = _MAX_OUTPUTS * (max_context // program.page_tokens + 2)
+        self._plan = device.allocate(4 * (6 * max_rows + _MAX_OUTPUTS + tables))
+        self._work = device.allocate(4 * (max_rows + 1) * program.work_words)
         self.pool = device.allocate(total_pages * program.page_bytes)
         self._logits = device.allocate(4 * _MAX_OUTPUTS * program.logits_words)
         self._views = [_as_words(buffer) for buffer in (self._plan, self._work, self.pool, self._logits)]
@@ -83,6 +87,8 @@ class BundleExecutor:
         self._function = module.lookup_function("step")
 
     def run(self, batch: StepBatch) -> StepResult:
+        if self._shape.encoder:
+            return StepResult([[self._encoding(row)] for row in self._invoke(batch)])
         wants = [want for span in batch.spans for want in span.wants]
         requests = [program_request(want) if self._program.draws else None for want in wants]
         if self._program.draws:
@@ -104,6 +110,11 @@ class BundleExecutor:
             for want, request, logits, (drawn, best), log_total in found
         )
         return StepResult([list(islice(answers, len(span.wants))) for span in batch.spans])
+
+    def _encoding(self, row: NDArray[np.float32]) -> Choice:
+        width, padded = self._shape.width, self._shape.width + -self._shape.width % 32
+        encoding = Encoding(row[:width].copy(), row[padded : padded + width].copy(), row.item(2 * padded))
+        return Choice(0, 0.0 if np.isfinite(encoding.mean).all() else math.nan, encoding=encoding)
 
     def logits(self, batch: StepBatch) -> NDArray[np.float32]:
         """Runs a step, and gives a copy of the logits of each row that something is wanted of."""
@@ -141,6 +152,7 @@ def write_plan(batch: StepBatch, program: Program) -> tuple["array[int]", tuple[
         count = len(span.tokens)
         for position, token in enumerate(span.tokens, span.start):
             plan.extend((token, position, span.pages[position // page_tokens]))
+        tables.append(span.start + count)
         for first in range(0, count, tile_rows):
             height = min(tile_rows, count - first)
             tiles.append(((span.start + first + height) * (height + 4), rows + first, height, len(tables)))

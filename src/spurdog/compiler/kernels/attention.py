@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, in 16-bit integers, for a tile of queries at a time."""
+"""Attention over the paged cache, in 16-bit integers, for a tile of queries at a time."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class _Attention:
         self._first_row, rows, self._table = self._step.tile(tile)
         self._queries, self._count = self._step.query(self._first_row, self._head), rows * geometry.share
         self._first_position = self._step.position(self._first_row)
-        self._length = self._first_position + rows
+        self._length = (self._table + -1).index() if geometry.shape.encoder else self._first_position + rows
         self._pages = self._length.ceil_div(PAGE)
 
         self._pages_at_once = -(-2 * self._ops.tuning.lanes // PAGE)
@@ -116,7 +116,9 @@ class _Attention:
                 if cap := geometry.shape.attention_cap:
                     scores = capped(scores, cap * LOG2_E)
                 seen = self._first_position + (first + q) // geometry.share + 1
-                if any(geometry.shape.windows):
+                if geometry.shape.encoder:
+                    seen = self._length
+                elif any(geometry.shape.windows):
                     scores = scores.where(positions >= (seen - k.size("window")).to("i32"), -math.inf)
                 at = self._scores + first * _CHUNK + page * PAGE + q * _CHUNK
                 at.store(scores.where(positions < seen.to("i32"), -math.inf))

@@ -18,16 +18,19 @@ def embed(geometry: Geometry) -> Kernel:
     """Row `x`: unpacks its token's embedding, and works out the rotations for its position."""
     shape, matrix = geometry.shape, geometry.matrices["embedding"]
     bindings = ["work", "weights", "plan", *norm_bindings(geometry), *["positions"] * shape.learned_positions]
-    k = Kernel("embed", bindings, ["rows", "context"])
+    k = Kernel("embed", [*bindings, *["segments"] * bool(shape.segments)], ["rows", "context"])
     step, row = Step(k, geometry), k.x
-    panel, column = step.token(row) // GROUP, step.token(row) % GROUP
+    token = step.token(row) % shape.vocab_size if shape.segments else step.token(row)
+    panel, column = token // GROUP, token % GROUP
     with k.loop(0, matrix.depth) as group:
         block = k.view("weights", "i32") + (panel * matrix.depth + group) * matrix.block_words
         values = _unpack(k, geometry, block, column) * shape.embedding_scale
-        if shape.learned_positions:
-            values += (k.view("positions", "f32") + (step.position(row) * matrix.depth + group) * GROUP).load(
-                GROUP
-            )
+        for name, entry in (
+            ("positions", step.position(row)),
+            ("segments", step.token(row) // shape.vocab_size),
+        ):
+            if name in k.bindings:
+                values += (k.view(name, "f32") + (entry * matrix.depth + group) * GROUP).load(GROUP)
         step.residual(row, group).store(within(k, group, shape.width, values, 0))
     normalize(k, geometry, row)
 

@@ -94,7 +94,8 @@ class Geometry:
 
     @property
     def logits_words(self) -> int:
-        return layouts.groups(self.shape.vocab_size) * GROUP + LINE
+        groups = 2 * self.width_groups if self.shape.encoder else layouts.groups(self.shape.vocab_size)
+        return groups * GROUP + LINE
 
     @cached_property
     def sections(self) -> dict[str, int]:

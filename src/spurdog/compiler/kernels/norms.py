@@ -48,7 +48,10 @@ def normalize(k: Kernel, geometry: Geometry, row: Value) -> None:
     factor = _inverse_spread(k, geometry, centred)
     with k.loop(0, geometry.width_groups) as group:
         gain, bias = ((k.view(name, "f32") + group * GROUP).load(GROUP) for name in ("gain", "gain_bias"))
-        step.encode(step.record("normed", row, group), fma(centred(group) * factor, gain, bias))
+        values = fma(centred(group) * factor, gain, bias)
+        step.encode(step.record("normed", row, group), values)
+        if geometry.shape.encoder:
+            step.residual(row, group).store(values)
 
 
 def _mean(k: Kernel, geometry: Geometry, values: Callable[[Value], Value]) -> Value:
