@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+Task = Literal["generate", "embed", "rerank"]
 TopLogprobs = tuple[tuple[int, float], ...]
 """The likeliest (token, logprob) pairs at one position, best first."""
 
@@ -133,6 +134,8 @@ class ModelInfo:
     """The most that the pool can come to. On the CPU it costs memory only as it is used."""
     kv_page_tokens: int
     max_queue: int
+    task: Task = "generate"
+    """What the model is for. It refuses the other two."""
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}, " if self.threads else ""
