@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 from spurdog.cli.bench import bench
+from spurdog.cli.chat import chat
 from spurdog.cli.compile import compile_model
 from spurdog.cli.devices import devices
 from spurdog.cli.models import models
+from spurdog.cli.route import route
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
 from spurdog.core.errors import SpurdogError
@@ -36,7 +38,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, run, compile_model, models, devices, bench],
+    commands=[serve, route, run, chat, compile_model, models, devices, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spurdog", message="spurdog %(version)s")

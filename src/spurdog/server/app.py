@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 import spurdog
 from spurdog import LLM, EngineError, SpurdogError
-from spurdog.server import tokens
+from spurdog.server import page, tokens
 from spurdog.server.anthropic import routes as anthropic
 from spurdog.server.anthropic.messages import Messages
 from spurdog.server.metrics import make_registry
@@ -54,6 +54,7 @@ def create_app(llm: LLM, *, generate_format: str = "3.9", num_beams: int | None 
     registry = make_registry(llm)
     for protocol in (openai, responses, anthropic, tokens):
         protocol.add_routes(app, schema, service)
+    page.add_routes(app)
     shortfin.add_routes(app, schema, service, generate_format, num_beams)
 
     @app.post("/v1/requests/{request_id:path}/cancel", **schema.of(Cancellation))
