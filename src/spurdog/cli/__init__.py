@@ -10,6 +10,7 @@ from spurdog.cli.bench import bench
 from spurdog.cli.chat import chat
 from spurdog.cli.compile import compile_model
 from spurdog.cli.devices import devices
+from spurdog.cli.environment import read_flags_from_environment
 from spurdog.cli.models import models
 from spurdog.cli.route import route
 from spurdog.cli.run import run
@@ -21,6 +22,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # Nothing here multiplies matrices in numpy, so its thread pool would only take memory and cores.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        read_flags_from_environment(self)
         try:
             return super().invoke(ctx)
         except SpurdogError as error:
@@ -46,4 +48,5 @@ def main() -> None:
     """Run large language models compiled to IREE VMFBs.
 
     MODEL is a Hugging Face Hub id, a checkpoint folder, a GGUF or a bundle folder.
+    Each flag has a variable: SPURDOG_MAX_QUEUE for --max-queue.
     """

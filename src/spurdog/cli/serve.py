@@ -3,7 +3,9 @@
 import atexit
 import errno
 import gc
+import ipaddress
 import math
+import os
 import signal
 import socket
 import sys
@@ -14,12 +16,15 @@ from typing import Any
 import click
 
 import spurdog
+from spurdog.cli.lineup import Lineup
+from spurdog.cli.operating import operating_options, start_log, tls_context
 from spurdog.cli.options import model_options, say
-from spurdog.cli.shortfin import ListsCommand, launch_of, shortfin_options
+from spurdog.cli.replicas import replicas_option, serve_replicas
+from spurdog.cli.shortfin import ListsCommand, shortfin_options
 
 
 @click.command(cls=ListsCommand)
-@click.argument("model", required=False)
+@click.argument("models", nargs=-1, metavar="[NAME=]MODEL...")
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
 @click.option(
     "--port",
@@ -29,6 +34,7 @@ from spurdog.cli.shortfin import ListsCommand, launch_of, shortfin_options
     metavar="N",
     help="0 picks a free one.",
 )
+@operating_options
 @model_options
 @click.option(
     "--max-queue", type=int, metavar="N", help="Prompts that may wait before a 429.  [default: 4096]"
@@ -55,41 +61,80 @@ from spurdog.cli.shortfin import ListsCommand, launch_of, shortfin_options
     show_default=True,
     help="The Shortfin release whose shape /generate gives unary text.",
 )
+@replicas_option
 @shortfin_options
 def serve(
-    model: str | None,
+    models: tuple[str, ...],
     host: str,
     port: int,
+    api_key: str | None,
+    cors_origin: tuple[str, ...],
+    allow_host: tuple[str, ...],
+    ssl_certfile: str | None,
+    ssl_keyfile: str | None,
+    ssl_ca_certs: str | None,
+    request_timeout: float | None,
+    log_format: str,
     drain_timeout: float,
     timeout_keep_alive: int | None,
     root_path: str | None,
     generate_format: str,
+    replicas: int | None,
     **flags: Any,
 ) -> None:
-    """Serve MODEL, or a sharktank export, with OpenAI's HTTP API and Shortfin's /generate."""
-    launch = launch_of(model, flags)
+    """Serve each MODEL, or a sharktank export, with OpenAI's HTTP API and Shortfin's /generate."""
+    from spurdog.server.access import Access
+    from spurdog.server.flights import check_timeout
+
+    lineup = Lineup(models, flags)
+    # click reads an empty variable as unset, but a secret that failed to arrive must not open the server.
+    Access(os.environ.get("SPURDOG_API_KEY") if api_key is None else api_key, cors_origin, allow_host)
+    check_timeout(request_timeout)
+    tls = tls_context(ssl_certfile, ssl_keyfile, ssl_ca_certs)
     if root_path and not (root_path.startswith("/") and root_path.isascii()):
         raise click.BadParameter("it must be ASCII, and start with a slash.", param_hint="--root-path")
     if not 0 <= drain_timeout < math.inf:
         raise click.BadParameter("it must be 0 or more seconds.", param_hint="--drain-timeout")
+    if replicas:
+        return serve_replicas(click.get_current_context())
     # Until the server takes this signal over, it unwinds a download or a compile, leaving no files behind.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     # Bound first, so a busy port costs no download. Not listening yet, so nothing connects too early.
-    with _bind(host, port) as listener, launch.load() as llm:
+    with _bind(host, port) as listener, lineup.load() as llms:
         from spurdog.server.runner import Runner
 
-        app = spurdog.create_app(llm, generate_format=generate_format, num_beams=launch.num_beams)
+        address, port = listener.getsockname()[:2]
+        local = ipaddress.ip_address(address).is_loopback
+        if not local and api_key is None and ssl_ca_certs is None:
+            say(f"Warning: anyone who can reach {address} can use this server. Set --api-key.")
+        if not local:
+            allow_host = allow_host or ("*",)
+        elif host != address and (allow_host or api_key is None):
+            allow_host += (host.lower(),) if ":" not in host else ()
+        app = spurdog.create_app(
+            llms,
+            api_key=api_key,
+            cors_origins=cors_origin,
+            allowed_hosts=allow_host,
+            request_timeout=request_timeout,
+            generate_format=generate_format,
+            num_beams=lineup.num_beams,
+        )
         runner = Runner(app, drain_timeout, say)
         runner.config.root_path = (root_path or "").rstrip("/")
         if timeout_keep_alive is not None:
             runner.config.timeout_keep_alive = timeout_keep_alive
+        runner.config.load()
+        runner.config.ssl = tls
+        start_log(log_format)
         _settle()
         with _explained(host, port):
             listener.listen(runner.config.backlog)
-        address, port = listener.getsockname()[:2]
-        say(str(llm.info))
-        say(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
+        for name, llm in llms.items():
+            say(str(llm.info) if name == llm.name else f"{name} is {llm.info}")
+        scheme = "https" if tls else "http"
+        say(f"Serving on {scheme}://{f'[{address}]' if ':' in address else address}:{port}")
         runner.run([listener])
 
 

@@ -1,0 +1,217 @@
+"""`spurdog serve --replicas N`: N servers, each on its own cores, behind `spurdog route`."""
+
+import ctypes
+import http.client
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from spurdog.cli.options import say
+from spurdog.cli.route import bracketed, claim, require_router
+
+_LOOPBACK = "127.0.0.1"
+_NOT_PASSED = ("replicas", "host", "port", "threads", "api_key")
+_IN_FRONT = "Leave it out, and have a proxy in front do that."
+_REFUSED = {
+    ("--ssl", "--tls", "--cors", "--allow", "--root-path", "--timeout-keep-alive"): (
+        f"clients talk to the router. {_IN_FRONT}"
+    ),
+    ("--generate-format", "--num_beams"): "/generate doesn't pass the router. Leave it out.",
+}
+_LAST_BYTES_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
+
+replicas_option = click.option(
+    "--replicas",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Runs N servers, with the cores split between them, behind a router.",
+)
+
+
+def serve_replicas(ctx: click.Context) -> None:
+    """Runs until a signal, or until the router or the last replica has ended."""
+    flags = ctx.params
+    arguments = _replica_arguments(ctx)
+    shares = _shares(flags["replicas"], flags["threads"])
+    require_router()
+    host, port = claim(flags["host"], flags["port"])
+    children = _Children(_environment(ctx))
+    try:
+        replicas = {}
+        for threads, cpus in shares:
+            own = claim(_LOOPBACK, 0)[1]
+            where = [f"--host={_LOOPBACK}", f"--port={own}", f"--threads={threads}"]
+            replicas[own] = children.start(["serve", *where, *arguments], cpus)
+            if len(replicas) == 1:  # It downloads and compiles, or fails, once for them all.
+                children.wait_until(lambda: all(_get(_LOOPBACK, each, "/health") for each in replicas))
+        children.wait_until(lambda: all(_get(_LOOPBACK, each, "/health") for each in replicas))
+
+        # The router outlasts the replicas' drain, so a reply that they cut short still gets its ending.
+        patience = f"--drain-timeout={flags['drain_timeout'] + _LAST_BYTES_SECONDS}"
+        urls = [f"http://{_LOOPBACK}:{own}" for own in replicas]
+        router = children.start(["route", f"--host={host}", f"--port={port}", patience, *urls])
+        near = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
+        children.wait_until(
+            lambda: json.loads(_get(near, port, "/readiness") or "{}").get("healthy_workers") == len(urls)
+        )
+        say(f"Ready on http://{bracketed(host)}:{port}")
+        _watch(children, router, dict(zip(urls, replicas.values(), strict=True)))
+    except _Signalled:
+        pass
+    finally:
+        children.stop(flags["drain_timeout"] + 2 * _LAST_BYTES_SECONDS)
+
+
+def _replica_arguments(ctx: click.Context) -> list[str]:
+    """What was given, as flags or as variables, spelt as a command line again."""
+    if ctx.params["device"] not in (None, "cpu", "local-task"):
+        raise click.UsageError("--replicas splits a CPU. Start a server on each GPU, then `spurdog route`.")
+    options: list[str] = []
+    models: list[str] = []
+    for param in ctx.command.params:
+        name = param.name or ""
+        if name in _NOT_PASSED or ctx.get_parameter_source(name) in (None, ParameterSource.DEFAULT):
+            continue
+        value, flag = ctx.params.get(name), param.opts[0]
+        if value is None or value is False or value == ():
+            continue
+        for prefixes, reason in _REFUSED.items():
+            if flag.startswith(prefixes):
+                raise click.UsageError(f"{flag} can't go with --replicas, since {reason}")
+        values = value if isinstance(value, tuple | list) else [value]
+        if isinstance(param, click.Argument):
+            models += values
+        else:
+            options += [flag if each is True else f"{flag}={each}" for each in values]
+    return [*options, "--", *models]
+
+
+def _environment(ctx: click.Context) -> dict[str, str]:
+    """Without the flags' variables, which have been read. The key goes here, where `ps` doesn't show it."""
+    read = {f"SPURDOG_{param.name}".upper() for param in ctx.command.params}
+    read |= {param.envvar for param in ctx.command.params if isinstance(param.envvar, str)}
+    environment = {name: value for name, value in os.environ.items() if name not in read}
+    if key := ctx.params.get("api_key"):
+        environment["SPURDOG_API_KEY"] = key
+    return environment
+
+
+def _shares(count: int, threads: int | None) -> list[tuple[int, set[int]]]:
+    """The threads and the CPUs of each replica. With no CPUs, it may run on any."""
+    from spurdog.runtime.device import default_threads
+
+    if threads is None:
+        total = default_threads()
+        if count > total:
+            raise click.UsageError(
+                f"{count} replicas need a core each, and there are {total}. "
+                "Ask for fewer, or let them share cores with --threads 1."
+            )
+        threads = total // count
+    cores = list(_cores())
+    each = len(cores) // count
+    if each < threads:
+        return [(threads, set())] * count
+    return [(threads, set().union(*cores[n * each : (n + 1) * each])) for n in range(count)]
+
+
+def _cores() -> Iterator[set[int]]:
+    """This process's CPUs, with those of one physical core together."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
+    yield from cores.values()
+
+
+def _get(host: str, port: int, path: str) -> bytes | None:
+    connection = http.client.HTTPConnection(host, port, timeout=2)
+    try:
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        return (reply.read() or b"{}") if reply.status == 200 else None
+    except (OSError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
+
+
+def _watch(
+    children: "_Children", router: subprocess.Popen[bytes], replicas: dict[str, subprocess.Popen[bytes]]
+) -> None:
+    while replicas:
+        children.pause()
+        if router.poll() is not None:
+            raise click.ClickException(f"The router ended with status {router.returncode}.")
+        for url in [url for url, replica in replicas.items() if replica.poll() is not None]:
+            say(f"The replica at {url} ended with status {replicas.pop(url).returncode}.")
+    raise click.ClickException("Every replica has ended.")
+
+
+class _Signalled(Exception):
+    pass
+
+
+class _Children:
+    """The spurdog commands that this process runs. It takes over SIGTERM and SIGINT, to pass them on."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._signals: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+
+    def start(self, arguments: list[str], cpus: set[int] | None = None) -> subprocess.Popen[bytes]:
+        def prepare() -> None:
+            if sys.platform == "linux":
+                # Should this process be killed, its children drain and end too.
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+                if cpus:
+                    os.sched_setaffinity(0, cpus)
+
+        process = subprocess.Popen(
+            [sys.executable, "-m", "spurdog", *arguments],
+            env=self._environment,
+            preexec_fn=prepare,
+            # Or Ctrl-C would reach it twice, from the terminal and from here, and end its drain.
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    def pause(self) -> None:
+        time.sleep(0.1)
+        if self._signals:
+            raise _Signalled
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            self.pause()
+            for process in self._processes:
+                if (status := process.poll()) is not None:
+                    if status > 0:  # It has said why.
+                        raise click.exceptions.Exit(status)
+                    raise click.ClickException(f"A replica or the router was stopped early, with {status}.")
+
+    def stop(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        sent = 0
+        while running := [process for process in self._processes if process.poll() is None]:
+            if sent < max(1, len(self._signals)):
+                sent += 1
+                for process in running:
+                    process.terminate()
+            if time.monotonic() > deadline:
+                for process in running:
+                    process.kill()
+            time.sleep(0.05)

@@ -1,0 +1,158 @@
+"""`spurdog route`: sglang-router, with settings that suit spurdog's servers."""
+
+import importlib.util
+import ipaddress
+import math
+import os
+import signal
+import socket
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from spurdog.cli.options import say
+
+_SETTINGS: dict[str, Any] = {
+    "policy": "cache_aware",
+    # Its 64 is more than a CPU's whole batch, so one shared system prompt would keep all work on one replica.
+    "balance_abs_threshold": 4,
+    "health_check_interval_secs": 1,
+    "health_failure_threshold": 2,
+    "health_success_threshold": 1,
+    # A retry follows its prefix to the same replica until health checks rule that out, so must outlast them.
+    "retry_max_retries": 12,
+    "retry_initial_backoff_ms": 100,
+    "retry_max_backoff_ms": 1000,
+    # It counts a 400 against the replica, so one client's bad requests would shut out everyone.
+    "disable_circuit_breaker": True,
+    "max_payload_size": 16 * 2**20,
+    # It cuts a stream that lasts longer. Deadlines are the replicas' job.
+    "request_timeout_secs": 24 * 3600,
+    "log_level": "error",
+}
+
+
+def require_router() -> None:
+    if importlib.util.find_spec("sglang_router") is None:
+        raise click.ClickException("The router is not installed. Add it with: pip install 'spurdog[router]'")
+
+
+def claim(host: str, port: int, flags: str = "--host and --port") -> tuple[str, int]:
+    """A free address. The router takes neither a name nor port 0, and reports a busy port with a panic."""
+    try:
+        family, kind, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        with socket.socket(family, kind) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
+            host, port = trial.getsockname()[:2]
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise click.ClickException(
+            f"Can't listen on {host!r}, port {port}: {reason}. Check {flags}."
+        ) from None
+    return host, port
+
+
+def bracketed(address: str) -> str:
+    return f"[{address}]" if ":" in address else address
+
+
+def _replica_urls(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    urls = [url.rstrip("/") for url in given]
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            valid = parts.hostname and parts.port != 0 and url == f"{parts.scheme}://{parts.netloc}"
+        except ValueError:
+            valid = False
+        if not valid or parts.scheme not in ("http", "https") or "@" in url:
+            raise click.BadParameter(f"{url!r} must be like http://HOST:8000, with no path.")
+        if urls.count(url) > 1:
+            raise click.BadParameter(f"{url} is there twice. Name each replica once.")
+    return urls
+
+
+@click.command()
+@click.argument("urls", nargs=-1, required=True, metavar="URL...", callback=_replica_urls)
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    metavar="N",
+    help="0 picks a free one.",
+)
+@click.option(
+    "--metrics-host",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="ADDRESS",
+    help="Where the router's own Prometheus metrics are served.",
+)
+@click.option(
+    "--metrics-port", type=click.IntRange(0, 65535), default=0, metavar="N", help="[default: a free one]"
+)
+@click.option(
+    "--api-key",
+    envvar="SPURDOG_API_KEY",
+    metavar="KEY",
+    help="The bearer token that clients must send, and that the replicas are sent.",
+)
+@click.option(
+    "--drain-timeout",
+    type=float,
+    default=10,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long requests may go on after SIGTERM or Ctrl-C.",
+)
+def route(
+    urls: list[str],
+    host: str,
+    port: int,
+    metrics_host: str,
+    metrics_port: int,
+    api_key: str | None,
+    drain_timeout: float,
+) -> None:
+    """Balance requests over the servers at URL..., keeping a conversation where its prefix is cached."""
+    if not 0 <= drain_timeout < 2**32:
+        raise click.BadParameter("it must be 0 or more seconds.", param_hint="--drain-timeout")
+    if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
+        raise click.BadParameter("it must be printable ASCII, with no spaces.", param_hint="--api-key")
+    require_router()
+    host, port = claim(host, port)
+    metrics_host, metrics_port = claim(metrics_host, metrics_port, "--metrics-host and --metrics-port")
+    if metrics_port == port:
+        raise click.BadParameter("it must differ from --port.", param_hint="--metrics-port")
+    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+        say(f"Warning: whoever can reach {host} can use the router and change its replicas. Set --api-key.")
+    # It would send even loopback's prompts to a proxy.
+    for name in [name for name in os.environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]:
+        del os.environ[name]
+
+    from sglang_router.router import Router
+    from sglang_router.router_args import RouterArgs
+
+    origin = f"http://{bracketed(host)}:{port}"
+    arguments = RouterArgs(
+        worker_urls=urls,
+        host=bracketed(host),
+        port=port,
+        prometheus_host=metrics_host,
+        prometheus_port=metrics_port,
+        api_key=api_key,
+        shutdown_grace_period_secs=math.ceil(drain_timeout),
+        cors_allowed_origins=[origin],  # With none, it lets in every web page.
+        **_SETTINGS,
+    )
+    # The router takes this signal over, and Python's handler would raise once it has drained.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    say(f"Router metrics on http://{bracketed(metrics_host)}:{metrics_port}/metrics")
+    say(f"Routing on {origin} to {', '.join(urls)}")
+    try:
+        Router.from_args(arguments).start()
+    except (RuntimeError, ValueError) as error:
+        raise click.ClickException(f"The router failed: {error}") from None
