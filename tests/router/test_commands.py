@@ -21,6 +21,7 @@ URL = "http://127.0.0.1:8001"
         (["route", URL, "--api-key="], "printable ASCII"),
         (["serve", "model", "--replicas=100000"], "need a core each"),
         (["serve", "model", "--replicas=2", "--device=cuda"], "on each GPU"),
+        (["serve", "model", "--replicas=2", "--cors-origin=*"], "--cors-origin can't go with --replicas"),
         (["serve", "model", "--replicas=2", "--root-path=/a"], "--root-path can't go with --replicas"),
     ],
 )
@@ -34,6 +35,11 @@ def test_a_missing_extra_is_named(arguments, monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang_router", None)
     result = CliRunner().invoke(main, arguments)
     assert result.exit_code == 1 and "pip install 'spurdog[router]'" in result.output
+
+
+def test_an_empty_key_in_the_environment_is_refused():
+    result = CliRunner().invoke(main, ["route", URL], env={"SPURDOG_API_KEY": ""})
+    assert result.exit_code == 2 and "not empty" in result.output
 
 
 def test_a_busy_port_is_reported():

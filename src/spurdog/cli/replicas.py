@@ -21,7 +21,7 @@ _LOOPBACK = "127.0.0.1"
 _NOT_PASSED = ("replicas", "host", "port", "threads", "api_key")
 _IN_FRONT = "Leave it out, and have a proxy in front do that."
 _REFUSED = {
-    ("--ssl", "--tls", "--cors", "--allow", "--root-path", "--timeout-keep-alive"): (
+    ("--ssl-", "--cors-origin", "--allow-host", "--root-path", "--timeout-keep-alive"): (
         f"clients talk to the router. {_IN_FRONT}"
     ),
     ("--generate-format", "--num_beams"): "/generate doesn't pass the router. Leave it out.",
@@ -97,8 +97,7 @@ def _replica_arguments(ctx: click.Context) -> list[str]:
 
 def _environment(ctx: click.Context) -> dict[str, str]:
     """Without the flags' variables, which have been read. The key goes here, where `ps` doesn't show it."""
-    read = {f"SPURDOG_{param.name}".upper() for param in ctx.command.params}
-    read |= {param.envvar for param in ctx.command.params if isinstance(param.envvar, str)}
+    read = [param.envvar for param in ctx.command.params]
     environment = {name: value for name, value in os.environ.items() if name not in read}
     if key := ctx.params.get("api_key"):
         environment["SPURDOG_API_KEY"] = key

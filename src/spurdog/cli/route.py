@@ -96,7 +96,6 @@ def _replica_urls(ctx: click.Context, param: click.Parameter, given: tuple[str, 
 )
 @click.option(
     "--api-key",
-    envvar="SPURDOG_API_KEY",
     metavar="KEY",
     help="The bearer token that clients must send, and that the replicas are sent.",
 )
@@ -120,8 +119,12 @@ def route(
     """Balance requests over the servers at URL..., keeping a conversation where its prefix is cached."""
     if not 0 <= drain_timeout < 2**32:
         raise click.BadParameter("it must be 0 or more seconds.", param_hint="--drain-timeout")
+    if api_key is None:  # click reads an empty variable as unset, which would leave the router open.
+        api_key = os.environ.get("SPURDOG_API_KEY")
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
-        raise click.BadParameter("it must be printable ASCII, with no spaces.", param_hint="--api-key")
+        raise click.BadParameter(
+            "it must be printable ASCII, not empty, with no spaces.", param_hint="--api-key"
+        )
     require_router()
     host, port = claim(host, port)
     metrics_host, metrics_port = claim(metrics_host, metrics_port, "--metrics-host and --metrics-port")
