@@ -228,4 +228,4 @@ def test_the_app_documents_its_routes(served):
     assert {*ROUTES, "/generate", "/v1/models", "/health", "/metrics"} <= set(document["paths"])
     references = {part.split('"')[0] for part in json.dumps(document).split("#/components/schemas/")[1:]}
     assert "ChatRequest" in references and references <= set(document["components"]["schemas"])
-    assert served.http.get("/docs").status_code == 200
+    assert served.http.get("/docs").status_code == 404  # FastAPI's page would load from a CDN.

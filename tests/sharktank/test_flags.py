@@ -56,7 +56,7 @@ def test_a_whole_shortfin_command_line(spawn, exports, tensors, tmp_path):
         assert http.post("/generate", json=body | {"return_input_ids": True}).json() == GREEDY
         assert http.post("/generate", json=body).text.startswith("data: ")
         assert cached_tokens(http) == 0
-        assert "/llm/openapi.json" in http.get("/docs").text
+        assert http.get("/openapi.json").json()["servers"] == [{"url": "/llm"}]
     # With the default of 95 s, this would time out.
     with socket.create_connection(("127.0.0.1", http.base_url.port), timeout=60) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")

@@ -1,13 +1,19 @@
-"""A model, ready to generate."""
+"""A model, ready to generate, embed or rerank."""
 
 import asyncio
+import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, Self, Unpack, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
+from spurdog.api.encoding import Encoder, checked_count, embeddings_of, ranking_of
 from spurdog.api.loading import Settings, start
 from spurdog.api.models import Model, open_bundle, open_export, with_draft
 from spurdog.api.progress import on_terminal, progress_bar
@@ -17,7 +23,7 @@ from spurdog.api.results import results_of
 from spurdog.api.text_stream import TextStream
 from spurdog.core.errors import ClosedError, ConfigError, RequestError
 from spurdog.core.options import ChatOptions, Options, TemplateOptions
-from spurdog.core.outputs import GenerationResult, ModelInfo, Stats
+from spurdog.core.outputs import GenerationResult, ModelInfo, RankedDocument, Stats, Task
 from spurdog.engine.engine import Engine
 from spurdog.engine.handle import GenerationHandle
 from spurdog.runtime.device import Device
@@ -25,6 +31,13 @@ from spurdog.runtime.discovery import CPU, parse_device
 from spurdog.runtime.gpu import Gpu
 from spurdog.runtime.manager import SystemManager
 from spurdog.runtime.worker import Worker
+from spurdog.text.codec import TextCodec
+
+_USES = {
+    "generate": "generate(), chat() or /v1/chat/completions",
+    "embed": "embed() or /v1/embeddings",
+    "rerank": "rerank() or /v1/rerank",
+}
 
 
 class LLM:
@@ -141,8 +154,9 @@ class LLM:
         return llm
 
     def _start(self, open_model: Callable[[Device | Gpu], Model], settings: Settings) -> None:
-        self._engine, self._codec, self._info, self._own_manager, worker, self._bundle = start(
-            open_model, settings
+        started = start(open_model, settings)
+        self._engine, self._codec, self._info, self._own_manager, worker, self._bundle, self._encoder = (
+            started
         )
         weakref.finalize(self, _release_later, worker, self._engine, self._own_manager)
 
@@ -165,6 +179,15 @@ class LLM:
     def info(self) -> ModelInfo:
         """What start-up chose."""
         return self._info
+
+    def named(self, name: str) -> Self:
+        """The same model under another name. Closing either closes both."""
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"A model's name must be some text, not {name!r}.")
+        alias = copy.copy(self)
+        alias._info = replace(self._info, name=name)
+        vars(alias)["_original"] = self  # Whose finalizer would close the engine.
+        return alias
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
@@ -197,7 +220,7 @@ class LLM:
         self, prompt: Prompt | Prompts, **options: Unpack[Options]
     ) -> GenerationResult | list[GenerationResult]:
         """Continues text or token ids. A list of any length is batched, and its results come in order."""
-        request = prompt_request(self._codec, prompt, options)
+        request = prompt_request(self._generator, prompt, options)
         with self._submit(request, bounded=not request.many) as handle:
             if request.many and on_terminal():
                 with progress_bar(handle.num_sequences) as show:
@@ -214,7 +237,7 @@ class LLM:
         self, prompt: Prompt | Prompts, **options: Unpack[Options]
     ) -> GenerationResult | list[GenerationResult]:
         """`generate` for a coroutine. Cancelling the task ends the work."""
-        request = await asyncio.to_thread(prompt_request, self._codec, prompt, options)
+        request = await asyncio.to_thread(prompt_request, self._generator, prompt, options)
         with self._submit(request, bounded=not request.many) as handle:
             if request.many and on_terminal():
                 with progress_bar(handle.num_sequences) as show:
@@ -225,20 +248,20 @@ class LLM:
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationResult:
         """Answers a conversation. A string is one user message."""
-        request = chat_request(self._codec, messages, options)
+        request = chat_request(self._generator, messages, options)
         with self._submit(request) as handle:
             return results_of(handle.read_all(), request)[0]
 
     async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationResult:
         """`chat` for a coroutine. Cancelling the task ends the work."""
-        request = await asyncio.to_thread(chat_request, self._codec, messages, options)
+        request = await asyncio.to_thread(chat_request, self._generator, messages, options)
         with self._submit(request) as handle:
             return results_of(await handle.aread_all(), request)[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> TextStream:
         """The continuation of one prompt, as text deltas."""
         _check_one_reply(options)
-        request = prompt_request(self._codec, prompt, options)
+        request = prompt_request(self._generator, prompt, options)
         if request.many:
             raise RequestError("stream takes one prompt. For a list, use submit.", param="prompt")
         return TextStream(self._submit(request))
@@ -255,11 +278,102 @@ class LLM:
 
         Raises `RequestError`, `QueueFullError`, `ClosedError` or `EngineError` before any work is done.
         """
-        return self._submit(prompt_request(self._codec, prompt, options))
+        return self._submit(prompt_request(self._generator, prompt, options))
 
     def submit_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationHandle:
         """`submit` for a conversation."""
-        return self._submit(chat_request(self._codec, messages, options))
+        return self._submit(chat_request(self._generator, messages, options))
+
+    # Embedding and reranking.
+
+    def embed(
+        self,
+        texts: Prompt | Prompts,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """A vector for text or token ids, or a row for each of a list of any length.
+
+        Args:
+            prompt_name: Which of the checkpoint's prompts, such as "query", goes before each text.
+            dimensions: Keeps only the first so many, before any normalization.
+            truncate: Cuts a text that is longer than the context, in place of refusing it.
+        """
+        request = self._encoder_for("embed").embed_request(texts, prompt_name, dimensions, truncate)
+        with self._submit(request, bounded=not request.many) as handle:
+            return embeddings_of(handle.read_all(), request)
+
+    async def aembed(
+        self,
+        texts: Prompt | Prompts,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """`embed` for a coroutine. Cancelling the task ends the work."""
+        make = self._encoder_for("embed").embed_request
+        request = await asyncio.to_thread(make, texts, prompt_name, dimensions, truncate)
+        with self._submit(request, bounded=not request.many) as handle:
+            return embeddings_of(await handle.aread_all(), request)
+
+    def submit_embed(
+        self,
+        texts: Prompt | Prompts,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> GenerationHandle:
+        """`submit` for `embed`. Each text has one output, with its `embedding`."""
+        return self._submit(
+            self._encoder_for("embed").embed_request(texts, prompt_name, dimensions, truncate)
+        )
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """The documents, or the best `top_n`, best first. `truncate` cuts the longer of a pair first."""
+        top_n = checked_count("top_n", top_n)
+        request = self._encoder_for("rerank").rerank_request(query, documents, truncate)
+        with self._submit(request, bounded=False) as handle:
+            return ranking_of(handle.read_all(), top_n)
+
+    async def arerank(
+        self, query: str, documents: Sequence[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """`rerank` for a coroutine. Cancelling the task ends the work."""
+        top_n = checked_count("top_n", top_n)
+        make = self._encoder_for("rerank").rerank_request
+        request = await asyncio.to_thread(make, query, documents, truncate)
+        with self._submit(request, bounded=False) as handle:
+            return ranking_of(await handle.aread_all(), top_n)
+
+    def submit_rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False
+    ) -> GenerationHandle:
+        """`submit` for `rerank`. Each document has one output, with its `score`."""
+        return self._submit(self._encoder_for("rerank").rerank_request(query, documents, truncate))
+
+    @property
+    def _generator(self) -> TextCodec:
+        self._check_task("generate")
+        return self._codec
+
+    def _encoder_for(self, task: Task) -> Encoder:
+        self._check_task(task)
+        assert self._encoder
+        return self._encoder
+
+    def _check_task(self, task: Task) -> None:
+        if (own := self._info.task) != task:
+            raise RequestError(
+                f"{self.name} can {own}, but not {task}. Use {_USES[own]}, or another model.",
+                param="model",
+                code="wrong_task",
+            )
 
     def _submit(self, request: Request, *, bounded: bool = True) -> GenerationHandle:
         stream = self._engine.submit(

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from spurdog.api.encoding import Encoder
 from spurdog.api.models import Model
-from spurdog.api.sizing import MEMORY_SHARE, check_count, choose_context, choose_pages
+from spurdog.api.sizing import ENCODER_BATCH_TOKENS, MEMORY_SHARE, check_count, choose_context, choose_pages
 from spurdog.core.bundle import Bundle
 from spurdog.core.errors import ConfigError
 from spurdog.core.outputs import ModelInfo
@@ -62,6 +63,7 @@ class Started(NamedTuple):
     own_manager: SystemManager | None
     worker: Worker
     bundle: Bundle | None
+    encoder: Encoder | None
 
 
 def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> Started:
@@ -74,10 +76,18 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
         device = manager.device
         _check_device(device, settings)
 
-        available = device.memory  # Opening an export already reads its weights in.
+        available = device.memory - manager._promised()  # Opening an export already reads its weights in.
         model = open_model(device)
         context = choose_context(settings.max_context, model.max_context)
-        pages = _pages(model, device, context, available - model.weight_bytes, settings)
+        encoder = None
+        if model.recipe and model.bundle:
+            encoder = Encoder(model.codec, model.bundle.manifest.shape, model.recipe, context)
+            if settings.speculate == "on":
+                raise ConfigError(f"{model.name} is an encoder, so it can't speculate. Leave that out.")
+        spare = available - model.weight_bytes
+        if not (settings.kv_cache_tokens or settings.device_block_count):
+            spare //= manager._shares
+        pages = _pages(model, device, context, spare, settings)
         info = ModelInfo(
             name=model.name,
             device=device.name,
@@ -90,6 +100,7 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
             kv_cache_bytes=pages * model.page_bytes,
             kv_page_tokens=model.page_tokens,
             max_queue=settings.max_queue or DEFAULT_MAX_QUEUE,
+            task=model.task,
         )
 
         worker = manager._model_fiber().worker
@@ -104,16 +115,16 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
         engine = Engine(
             executor,
             model.codec,
-            worker,
+            manager._seat(),
             info.max_queue,
             settings.step_timeout or model.step_timeout,
             prefix_caching=settings.prefix_caching,
             speculator=speculator,
         )
         undo.callback(engine.close)
-        manager._adopt(engine)
+        manager._adopt(engine, model.weight_bytes + info.kv_cache_bytes)
         undo.pop_all()
-    return Started(engine, model.codec, info, own_manager, worker, model.bundle)
+    return Started(engine, model.codec, info, own_manager, worker, model.bundle, encoder)
 
 
 def _check_device(device: Device | Gpu, settings: Settings) -> None:
@@ -134,6 +145,13 @@ def _pages(model: Model, device: Device | Gpu, context: int, spare: int, setting
     tokens = settings.kv_cache_tokens
     if settings.device_block_count:
         tokens = settings.device_block_count * model.page_tokens
+    if model.recipe and tokens is None:
+        return -(-max(context, ENCODER_BATCH_TOKENS) // model.page_tokens)
+    if model.recipe and tokens and tokens < context:
+        raise ConfigError(
+            f"A KV cache of {tokens:,} tokens can't hold one text of {model.name}'s {context:,}. "
+            "Ask for that many, or lower max_context."
+        )
     pages = choose_pages(tokens, context, model.page_tokens, model.page_bytes, spare)
     if isinstance(device, Gpu):
         most = device.info.largest_buffer // model.page_bytes

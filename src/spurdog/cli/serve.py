@@ -3,7 +3,6 @@
 import atexit
 import errno
 import gc
-import ipaddress
 import math
 import os
 import signal
@@ -17,7 +16,7 @@ import click
 
 import spurdog
 from spurdog.cli.lineup import Lineup
-from spurdog.cli.operating import operating_options, start_log, tls_context
+from spurdog.cli.operating import hosts_for, operating_options, start_log, tls_context, warn_if_open
 from spurdog.cli.options import model_options, say
 from spurdog.cli.replicas import replicas_option, serve_replicas
 from spurdog.cli.shortfin import ListsCommand, shortfin_options
@@ -105,18 +104,12 @@ def serve(
         from spurdog.server.runner import Runner
 
         address, port = listener.getsockname()[:2]
-        local = ipaddress.ip_address(address).is_loopback
-        if not local and api_key is None and ssl_ca_certs is None:
-            say(f"Warning: anyone who can reach {address} can use this server. Set --api-key.")
-        if not local:
-            allow_host = allow_host or ("*",)
-        elif host != address and (allow_host or api_key is None):
-            allow_host += (host.lower(),) if ":" not in host else ()
+        warn_if_open(address, guarded=bool(api_key or ssl_ca_certs))
         app = spurdog.create_app(
             llms,
             api_key=api_key,
             cors_origins=cors_origin,
-            allowed_hosts=allow_host,
+            allowed_hosts=hosts_for(host, address, allow_host, keyed=bool(api_key)),
             request_timeout=request_timeout,
             generate_format=generate_format,
             num_beams=lineup.num_beams,

@@ -91,6 +91,7 @@ def shortfin_options(command: _Command) -> _Command:
 class Launch:
     load: Callable[[], "spurdog.LLM"]
     num_beams: int | None
+    arguments: dict[str, Any]
 
 
 def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
@@ -115,7 +116,7 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
             raise click.UsageError(f"--{stray[0]} goes with --vmfb. MODEL has its own, so leave it out.")
         if given.pop("chunk_block_size", None) is not None:
             say("Note: chunk_block_size has no effect, since MODEL's prompts are chunked to fit a step.")
-        return Launch(lambda: spurdog.LLM(model, **given), num_beams)
+        return Launch(lambda: spurdog.LLM(model, **given), num_beams, given)
 
     if missing := [f"--{name}" for name in ("model_config", "tokenizer_json") if name not in given]:
         raise click.UsageError(f"--vmfb also needs {' and '.join(missing)}.")
@@ -126,7 +127,7 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
     if "draft" in given or given.pop("speculate", None) == "on":
         raise click.UsageError("Speculation goes with MODEL. An export's kernels can't make it exact.")
     arguments = {_EXPORT_FILES.get(name, name): value for name, value in given.items()}
-    return Launch(lambda: spurdog.LLM.from_vmfb(vmfb, **arguments), num_beams)
+    return Launch(lambda: spurdog.LLM.from_vmfb(vmfb, **arguments), num_beams, arguments)
 
 
 def _server_config(path: Path) -> dict[str, Any]:

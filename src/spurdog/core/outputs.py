@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 Task = Literal["generate", "embed", "rerank"]
 TopLogprobs = tuple[tuple[int, float], ...]
@@ -68,6 +71,10 @@ class GenerationOutput:
     prompt_logprobs: list[float]
     """If they were asked for: one for each token of the prompt after the first."""
     prompt_top_logprobs: list[TopLogprobs]
+    embedding: NDArray[np.float32] | None = None
+    """From `submit_embed`, unless it was stopped first."""
+    score: float | None = None
+    """From `submit_rerank`, unless it was stopped first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +103,23 @@ class GenerationResult:
 
 
 @dataclass(frozen=True, slots=True)
+class RankedDocument:
+    index: int
+    """Its place in the documents that were given."""
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """Durations, in seconds."""
+
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]
+    """How many were at most each bound and above the one before, and last, how many were above them all."""
+    total: float
+
+
+@dataclass(frozen=True, slots=True)
 class Stats:
     """An engine's load now, and its totals since it started. Each prompt of a list counts as a sequence."""
 
@@ -115,6 +139,12 @@ class Stats:
     """Requests dropped before their end."""
     drafted_tokens: int
     accepted_drafts: int
+    queue_time: Histogram
+    """From each prompt's admission to its first step."""
+    time_to_first_token: Histogram
+    """From each request's admission."""
+    token_gaps: Histogram
+    """Between the steps that give a request tokens."""
 
 
 @dataclass(frozen=True, slots=True)

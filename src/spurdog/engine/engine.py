@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable
 from collections.abc import Sequence as Many
 from queue import SimpleQueue
@@ -15,6 +16,7 @@ from spurdog.core.step import Choice, Executor, StepResult
 from spurdog.core.text import Codec, Form
 from spurdog.engine.admission import admit
 from spurdog.engine.jobs import Job
+from spurdog.engine.latency import Latency
 from spurdog.engine.scheduler import Plan, Scheduler
 from spurdog.engine.speculation import Speculator
 from spurdog.engine.stream import Stream
@@ -72,6 +74,7 @@ class Engine:
         self._stuck = False
         self._released = threading.Event()
         self._steps = self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drops = 0
+        self._queue_time, self._first_token, self._token_gaps = Latency(), Latency(), Latency()
         self._watchdog = Watchdog(step_timeout, lambda: self._steps, self._on_stuck)
 
     # From any thread.
@@ -136,7 +139,14 @@ class Engine:
                 drops=self._drops,
                 drafted_tokens=self._speculator.drafted if self._speculator else 0,
                 accepted_drafts=self._speculator.accepted if self._speculator else 0,
+                queue_time=self._queue_time.histogram(),
+                time_to_first_token=self._first_token.histogram(),
+                token_gaps=self._token_gaps.histogram(),
             )
+
+    @property
+    def closed(self) -> bool:
+        return isinstance(self._error, ClosedError)
 
     def check(self) -> None:
         if error := self._error:
@@ -152,7 +162,7 @@ class Engine:
     def close(self) -> None:
         """Fails every request, and has the executor freed after the step in progress. It does not wait."""
         with self._lock:
-            if not isinstance(self._error, ClosedError):
+            if not self.closed:
                 self._fail(ClosedError("This model has been closed. Make a new LLM to generate again."))
                 try:
                     self._host.call_soon(self._release)
@@ -248,6 +258,7 @@ class Engine:
             sequence.job.stream.start(sequence.job.replies, cached)
             self._prompt_tokens += len(sequence.tokens)
             self._cached_tokens += cached
+            self._queue_time.add(time.perf_counter() - sequence.job.stream.arrived_at)
 
     def _advance(self, plan: Plan, result: StepResult) -> list[Many[Choice]]:
         """Gives each span's answers, less those that followed a wrong guess."""
@@ -274,8 +285,15 @@ class Engine:
                     news.setdefault(job.stream, []).extend(tokens)
             except SpurdogError as error:  # One request's trouble is no reason to fail the others.
                 job.stream.fail(error)
+        now = time.perf_counter()
         for stream, tokens in news.items():
-            self._generated_tokens += stream.publish(tokens, to_wake)
+            if kept := stream.publish(tokens, to_wake):
+                self._generated_tokens += kept
+                if stream.tokens_at is None:
+                    self._first_token.add(now - stream.arrived_at)
+                else:
+                    self._token_gaps.add(now - stream.tokens_at)
+                stream.tokens_at = now
         for job in jobs:
             if job.stream.dropped or job.stream.ended:
                 self._retire(job.stream)

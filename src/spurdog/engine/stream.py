@@ -1,6 +1,7 @@
 """What the engine and a request's readers share. The engine holds the stream; the user, only its handle."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 from spurdog.core.errors import HandleDroppedError, SpurdogError
@@ -22,6 +23,9 @@ class Stream:
         """`abandon` tells the engine to do no more for this stream. It must take no lock."""
         self.replies = replies
         self.dropped = False
+        self.arrived_at = time.perf_counter()
+        self.tokens_at: float | None = None
+        """When the engine last gave it tokens."""
         self._abandon = abandon
         self._lock = threading.RLock()
         self._status = GenerationStatus.QUEUED

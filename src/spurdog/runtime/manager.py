@@ -15,6 +15,7 @@ from spurdog.core.errors import ClosedError, ConfigError
 from spurdog.runtime.device import Device, wake_politely
 from spurdog.runtime.discovery import CPU, parse_device
 from spurdog.runtime.gpu import Gpu
+from spurdog.runtime.turns import Seat, Turns
 from spurdog.runtime.worker import Fiber, Worker
 
 _log = logging.getLogger(__name__)
@@ -23,6 +24,9 @@ _EXIT_SECONDS = 1.0
 
 
 class _Closable(Protocol):
+    @property
+    def closed(self) -> bool: ...
+
     def close(self) -> None: ...
 
 
@@ -76,7 +80,11 @@ class SystemManager:
         self._workers: list[Worker] = []
         self._names: set[str] = set()
         self._models: Fiber | None = None
-        self._resources: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self._turns: Turns | None = None
+        self._resources: weakref.WeakKeyDictionary[_Closable, int] = weakref.WeakKeyDictionary()
+        """Each, with the memory that it may come to use."""
+        self._shares = 1
+        """How many models the free memory is for: the next to load, and those known to follow."""
         self._closed = False
         self._holders = 1
         """The manager and each live worker. The last to leave closes the device."""
@@ -150,7 +158,7 @@ class SystemManager:
         self.shutdown()
 
     def _model_fiber(self) -> Fiber:
-        """The one fiber that every model runs on, so that they take turns by step."""
+        """The one fiber that every model runs on, so that they take turns."""
         with self._lock:
             self.start()
             if self._models is None:
@@ -158,17 +166,28 @@ class SystemManager:
                 self._models.worker.call(wake_politely)
             return self._models
 
+    def _seat(self) -> Seat:
+        """A new model's share of that fiber's time."""
+        with self._lock:
+            self._turns = self._turns or Turns(self._model_fiber().worker)
+            return Seat(self._turns)
+
+    def _promised(self) -> int:
+        """The memory of its open models. Mapped weights and untouched pools still look free to the system."""
+        with self._lock:
+            return sum(size for resource, size in self._resources.items() if not resource.closed)
+
     def _spawn(self, name: str) -> Worker:
         worker = Worker(name, self._leave)
         self._workers.append(worker)
         self._holders += 1
         return worker
 
-    def _adopt(self, resource: _Closable) -> None:
+    def _adopt(self, resource: _Closable, memory: int = 0) -> None:
         """Closes `resource` at shutdown, while the workers still run. Its `close` must not wait for them."""
         with self._lock:
             self._check()
-            self._resources.add(resource)
+            self._resources[resource] = memory
 
     def _check(self) -> None:
         if self._closed:

@@ -1,27 +1,33 @@
 """The FastAPI app: each protocol's routes, and those that operate the server."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Scope
 from typing_extensions import TypedDict
 
 import spurdog
 from spurdog import LLM, EngineError, SpurdogError
-from spurdog.server import page, tokens
+from spurdog.server import page, retrieval, tokens
+from spurdog.server.access import Access, Guard
 from spurdog.server.anthropic import routes as anthropic
 from spurdog.server.anthropic.messages import Messages
 from spurdog.server.metrics import make_registry
 from spurdog.server.openai import routes as openai
 from spurdog.server.openai.replies import Error, error_response
 from spurdog.server.refusals import Refusal
+from spurdog.server.request_log import RequestLog, note
 from spurdog.server.responses import routes as responses
 from spurdog.server.schema import Schema
 from spurdog.server.service import Service
 from spurdog.server.shortfin import routes as shortfin
-from spurdog.server.wire import json_response
+from spurdog.server.shortfin.generate import Generate
+from spurdog.server.wire import json_response, route_path
 
 
 class Health(TypedDict):
@@ -33,10 +39,24 @@ class Cancellation(TypedDict):
     status: Literal["cancelled"]
 
 
-def create_app(llm: LLM, *, generate_format: str = "3.9", num_beams: int | None = None) -> FastAPI:
+def create_app(
+    llm: LLM | Sequence[LLM] | Mapping[str, LLM],
+    *,
+    api_key: str | None = None,
+    cors_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
+    request_timeout: float | None = None,
+    generate_format: str = "3.9",
+    num_beams: int | None = None,
+) -> FastAPI:
     """An app that serves `llm`, to run or to mount in your own. Closing `llm` is left to you.
 
     Args:
+        llm: A model, a list of them, or a dict of them by name. The first is the default.
+        api_key: What clients must send, as a bearer token or in `x-api-key`.
+        cors_origins: The other sites whose pages may call, or `["*"]`.
+        allowed_hosts: The names to answer to, besides localhost and addresses, or `["*"]`.
+        request_timeout: Seconds after which a request ends with a 504.
         generate_format: The Shortfin release, "3.9" or "3.2", whose shape `/generate` gives unary text.
         num_beams: The beams of a `/generate` request that doesn't say.
     """
@@ -44,15 +64,25 @@ def create_app(llm: LLM, *, generate_format: str = "3.9", num_beams: int | None 
         title="spurdog",
         version=spurdog.__version__,
         redoc_url=None,
-        swagger_ui_parameters={"validatorUrl": None},
+        docs_url=None,  # Both pages load their scripts from a CDN.
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys([Refusal, SpurdogError, HTTPException], _refuse),
     )
-    service = Service(llm)
+    app.add_middleware(Guard, Access(api_key, cors_origins, allowed_hosts), _refusal)
+    if cors_origins:  # Outside the guard, since a preflight has no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
+    app.add_middleware(RequestLog)
+    service = Service(llm, request_timeout)
     flights = app.state.flights = service.flights
     schema = Schema(app, Error)
-    registry = make_registry(llm)
-    for protocol in (openai, responses, anthropic, tokens):
+    registry = make_registry(service.llms)
+    for protocol in (openai, responses, anthropic, retrieval, tokens):
         protocol.add_routes(app, schema, service)
     page.add_routes(app)
     shortfin.add_routes(app, schema, service, generate_format, num_beams)
@@ -65,12 +95,13 @@ def create_app(llm: LLM, *, generate_format: str = "3.9", num_beams: int | None 
 
     @app.get("/health", **schema.of(Health))
     async def health() -> Response:
-        """Fails with 503 if the engine is stuck or dead, or the server is shutting down."""
+        """Fails with 503 if any engine is stuck or dead, or the server is shutting down."""
         flights.check_admitting()
-        try:
-            llm.check_health()
-        except EngineError as error:
-            raise Refusal(503, str(error), code="engine_error") from None
+        for each in service.llms:
+            try:
+                each.check_health()
+            except EngineError as error:
+                raise Refusal(503, str(error), code="engine_error") from None
         return json_response(Health(status="ok"))
 
     @app.get("/metrics", response_class=PlainTextResponse)
@@ -87,5 +118,13 @@ async def _refuse(request: Request, error: Exception) -> Response:
             f"{error.detail}: {request.method} {request.scope['path'][:200]}. /openapi.json lists the routes."
         )
         error = Refusal(error.status_code, message, headers=error.headers)
-    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    return (Messages.refuse if path.startswith(anthropic.PATH) else error_response)(Refusal.of(error))
+    return _refusal(request.scope, Refusal.of(error))
+
+
+def _refusal(scope: Scope, refusal: Refusal) -> Response:
+    """In the shape of the route's protocol."""
+    note(scope, error=refusal.code or "invalid_request")
+    path = route_path(scope)
+    if path == "/generate" and refusal.code:
+        return Generate.refuse(refusal)
+    return (Messages.refuse if path.startswith(anthropic.PATH) else error_response)(refusal)

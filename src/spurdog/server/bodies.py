@@ -55,7 +55,7 @@ class Body(Shape):
     hints: ClassVar[Mapping[str, str]] = {}
     """What to do in place of an unsupported option."""
 
-    model: str | None = Field(None, description="Any name, or none: this server has one model.")
+    model: str | None = Field(None, description="The first by default. A lone model takes any name.")
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:

@@ -14,6 +14,7 @@ from spurdog import LLM, GenerationHandle, GenerationOutput, HandleDroppedError
 from spurdog.server.flights import Flight, Flights
 from spurdog.server.merge import merged_reads
 from spurdog.server.refusals import Refusal
+from spurdog.server.request_log import note
 from spurdog.server.wire import parse_object, read_body
 
 KEEP_ALIVE_SECONDS = 1.0
@@ -71,25 +72,29 @@ class Exchange(Response):
         flight = events = None
         try:
             with self._flights.open(self._protocol.id_prefix, request.headers.get("x-request-id")) as flight:
-                body = await read_body(request)
-                with _beside(_drop_on_disconnect(receive, flight)):
-                    translation = await asyncio.to_thread(self._translate, flight, body)
-                    del body
-                    self._flights.add_ids(flight, translation.ids())
-                    handles = await asyncio.to_thread(_admit, flight, translation)
-                    if translation.stream:
-                        events = _EventStream(send)
-                        last = await events.pour(flight, translation, handles)
-                    else:
-                        response = await _whole(translation, handles)
+                async with self._flights.deadline():
+                    body = await read_body(request)
+                    with _beside(_drop_on_disconnect(receive, flight)):
+                        translation = await asyncio.to_thread(self._translate, scope, flight, body)
+                        del body
+                        self._flights.add_ids(flight, translation.ids())
+                        handles = await asyncio.to_thread(_admit, flight, translation)
+                        if translation.stream:
+                            events = _EventStream(send)
+                            last = await events.pour(flight, translation, handles)
+                        else:
+                            response = await _whole(translation, handles)
         except (ClientDisconnect, HandleDroppedError):
             # Nobody will read it, but middleware fails if there is no response at all.
             response, last = Response(status_code=499), ""
+            note(scope, error="client_left")
         except Exception as error:
+            refusal = Refusal.of(error)
+            note(scope, error=refusal.code or "invalid_request")
             if events is None:
-                response = self._protocol.refuse(Refusal.of(error))
+                response = self._protocol.refuse(refusal)
             else:
-                last = translation.last_events(Refusal.of(error))
+                last = translation.last_events(refusal)
 
         # The end is sent once the id is free, so a client that has its reply may use the id again.
         if events is not None:
@@ -100,9 +105,11 @@ class Exchange(Response):
             response.headers["X-Request-Id"] = flight.request_id
         await response(scope, receive, send)
 
-    def _translate(self, flight: Flight, body: bytes) -> Translation:
+    def _translate(self, scope: Scope, flight: Flight, body: bytes) -> Translation:
         fields = parse_object(body)
-        return self._protocol(self._find(fields.get("model")), flight.response_id, fields)
+        llm = self._find(fields.get("model"))
+        note(scope, model=llm.name)
+        return self._protocol(llm, flight.response_id, fields)
 
 
 class _EventStream:

@@ -1,15 +1,22 @@
 """The requests in flight, by id: what cancelling and draining act on."""
 
+import asyncio
+import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
-from spurdog import GenerationHandle
+from spurdog import ConfigError, GenerationHandle
 from spurdog.server.refusals import Refusal
 
 MAX_ID_CHARS = 256
-_CLIENT_ID = re.compile(rf"[ -~]{{1,{MAX_ID_CHARS}}}")
+CLIENT_ID = re.compile(rf"[ -~]{{1,{MAX_ID_CHARS}}}")
+
+
+def check_timeout(seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ConfigError(f"The request timeout must be a positive number of seconds, not {seconds!r}.")
 
 
 class Flight:
@@ -48,7 +55,9 @@ class Flight:
 class Flights:
     """Only the event loop's thread uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float | None = None) -> None:
+        check_timeout(timeout)
+        self._timeout = timeout
         self._by_id: dict[str, Flight] = {}
         self._admitting = True
 
@@ -59,7 +68,7 @@ class Flights:
     def open(self, prefix: str, client_id: str | None) -> Iterator[Flight]:
         """However the block is left, the work ends and the ids are free again."""
         self.check_admitting()
-        if client_id and not _CLIENT_ID.fullmatch(client_id):
+        if client_id and not CLIENT_ID.fullmatch(client_id):
             message = f"X-Request-Id must be 1 to {MAX_ID_CHARS} printable ASCII characters."
             raise Refusal(400, message, code="invalid_request_id")
         if client_id:
@@ -72,6 +81,21 @@ class Flights:
             flight.drop()
             for name in flight.ids:
                 del self._by_id[name]
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        """Interrupts the block with a refusal once a request's time is up."""
+        try:
+            async with asyncio.timeout(self._timeout) as timer:
+                yield
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            message = (
+                f"The request took more than this server's limit of {self._timeout:g} s. "
+                "Ask for less, or start it with a larger --request-timeout."
+            )
+            raise Refusal(504, message, code="deadline_exceeded") from None
 
     def add_ids(self, flight: Flight, ids: Mapping[str, int | None]) -> None:
         """Lets the ids that a body gives stop the flight, or one handle of it."""

@@ -1,37 +1,61 @@
 """Prometheus metrics, read from `LLM.stats()` at each scrape so that generating pays nothing for them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from spurdog import LLM
 
+# Each metric's name, its field of `Stats`, and its help.
+_GAUGES = (
+    ("requests_running", "running", "Prompts that are being worked on."),
+    ("requests_waiting", "waiting", "Prompts that are queued or preempted."),
+    ("kv_pages_used", "kv_pages_used", "KV cache pages held by live requests."),
+    ("kv_pages_capacity", "kv_pages_total", "KV cache pages in the pool."),
+)
+_COUNTERS = (
+    ("generation_tokens_total", "generated_tokens", "Tokens generated."),
+    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens, cached ones included."),
+    ("prefix_hit_tokens_total", "cached_tokens", "Prompt tokens that came from the prefix cache."),
+    ("steps_total", "steps", "Steps of the engine."),
+    ("preemptions_total", "preemptions", "Times that a prompt gave up its pages to another."),
+    ("drops_total", "drops", "Requests dropped before their end."),
+    ("drafted_tokens_total", "drafted_tokens", "Guessed tokens that were checked."),
+    ("accepted_drafts_total", "accepted_drafts", "Guessed tokens that were right."),
+)
+_HISTOGRAMS = (
+    ("queue_time_seconds", "queue_time", "From a prompt's admission to its first step."),
+    ("time_to_first_token_seconds", "time_to_first_token", "From a request's admission to its first token."),
+    ("token_gap_seconds", "token_gaps", "Between the steps that give a request tokens."),
+)
 
-def make_registry(llm: LLM) -> CollectorRegistry:
+
+def make_registry(llms: Sequence[LLM]) -> CollectorRegistry:
     """One for each app: the global registry belongs to the program that mounts us."""
     registry = CollectorRegistry()
-    registry.register(_Stats(llm))
+    registry.register(_Stats(llms))
     return registry
 
 
 class _Stats(Collector):
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, llms: Sequence[LLM]) -> None:
+        self._llms = llms
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.stats()
-        for name, about, value in [
-            ("requests_running", "Prompts that are being worked on.", stats.running),
-            ("requests_waiting", "Prompts that are queued or preempted.", stats.waiting),
-            ("kv_pages_used", "KV cache pages held by live requests.", stats.kv_pages_used),
-            ("kv_pages_capacity", "KV cache pages in the pool.", stats.kv_pages_total),
-        ]:
-            yield GaugeMetricFamily(f"spurdog_{name}", about, value)
-        for name, about, value in [
-            ("generation_tokens_total", "Tokens generated.", stats.generated_tokens),
-            ("prompt_tokens_total", "Prompt tokens, cached ones included.", stats.prompt_tokens),
-            ("steps_total", "Steps of the engine.", stats.steps),
-        ]:
-            yield CounterMetricFamily(f"spurdog_{name}", about, value)
+        models = [([llm.name], llm.stats()) for llm in self._llms]
+        for kind, metrics in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, field, about in metrics:
+                family = kind(f"spurdog_{name}", about, labels=["model"])
+                for labels, stats in models:
+                    family.add_metric(labels, getattr(stats, field))
+                yield family
+        for name, field, about in _HISTOGRAMS:
+            histograms = HistogramMetricFamily(f"spurdog_{name}", about, labels=["model"])
+            for labels, stats in models:
+                times = getattr(stats, field)
+                buckets = zip([*map(str, times.bounds), "+Inf"], accumulate(times.counts), strict=True)
+                histograms.add_metric(labels, list(buckets), times.total)
+            yield histograms

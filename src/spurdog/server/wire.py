@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from spurdog.server.refusals import Refusal
 
@@ -34,6 +35,13 @@ def event(value: object) -> str:
 
 def typed_event(value: Mapping[str, object]) -> str:
     return f"event: {value['type']}\n{event(value)}"
+
+
+def route_path(scope: Scope) -> str:
+    """The path within this app, wherever it is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 async def read_body(request: Request) -> bytes:

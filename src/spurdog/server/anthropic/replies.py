@@ -9,11 +9,14 @@ from spurdog.server.refusals import Refusal
 from spurdog.server.wire import json_response
 
 _ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
 
 

@@ -124,6 +124,7 @@ class Model(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    task: Literal["generate", "embed", "rerank"]
 
 
 class ModelList(TypedDict):

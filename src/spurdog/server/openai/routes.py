@@ -24,6 +24,7 @@ def add_routes(app: FastAPI, schema: Schema, service: Service) -> None:
             "created": created,
             "owned_by": "spurdog",
             "max_model_len": llm.max_context,
+            "task": llm.info.task,
         }
 
     chat = schema.of(replies.ChatCompletion, request=ChatRequest, event=replies.ChatCompletionChunk)
@@ -41,10 +42,10 @@ def add_routes(app: FastAPI, schema: Schema, service: Service) -> None:
 
     @app.get("/v1/models", **schema.of(replies.ModelList))
     async def list_models() -> Response:
-        """Lists the one model."""
+        """Lists the models. The first is the default."""
         return json_response(replies.ModelList(object="list", data=[describe(llm) for llm in service.llms]))
 
     @app.get("/v1/models/{name:path}", **schema.of(replies.Model))
     async def retrieve_model(name: str) -> Response:
-        """Describes the one model, under any name."""
+        """Describes a model."""
         return json_response(describe(service.find(name)))

@@ -38,9 +38,9 @@ def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | No
 
 
 def error_of(refusal: Refusal) -> tuple[GenerateError, int]:
-    """The body and the status. Shortfin has no code for a server's own failure, so that keeps ours."""
+    """The body and the status. What Shortfin has no code for keeps ours."""
     status = 503 if refusal.code == "queue_full" else refusal.status
-    if status >= 500 and refusal.code:
+    if refusal.code and (status >= 500 or status in (401, 403, 404)):
         return {"error": str(refusal), "code": refusal.code.upper()}, status
     return {"error": str(refusal), "code": "INVALID_REQUEST_ARGS"}, 400
 

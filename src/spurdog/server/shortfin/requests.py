@@ -58,6 +58,7 @@ class SamplingParams(BaseModel):
 class GenerateRequest(BaseModel):
     model_config = ConfigDict(strict=True)
 
+    model: SkipValidation[str | None] = Field(None, description="The first by default.")
     # Unions are checked below, since pydantic would report an error for each arm and each element.
     text: SkipValidation[str | list[str] | None] = Field(None, examples=["Once upon a time"])
     input_ids: SkipValidation[list[int] | list[list[int]] | None] = Field(None, examples=[None])

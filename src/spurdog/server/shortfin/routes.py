@@ -18,7 +18,8 @@ def add_routes(
     if num_beams is not None:
         try:  # A width that this model can't search would otherwise fail every request.
             for llm in service.llms:
-                llm.submit([0], num_beams=num_beams, max_tokens=1).drop()
+                if llm.info.task == "generate":
+                    llm.submit([0], num_beams=num_beams, max_tokens=1).drop()
         except RequestError as error:
             raise ConfigError(str(error)) from None
 
