@@ -14,6 +14,8 @@ from spurdog.compiler.targets import gpu_target, target_named
 from spurdog.core.bundle import Bundle
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.export import ExportConfig
+from spurdog.core.outputs import Task
+from spurdog.core.recipe import Recipe, read_recipe
 from spurdog.core.step import Executor
 from spurdog.runtime.device import Device
 from spurdog.runtime.executor import BundleExecutor
@@ -43,6 +45,9 @@ class Model:
     bundle: Bundle | None = None
     draft: "Model | None" = None
     """Its weights and pages are counted in this model's bytes."""
+    task: Task = "generate"
+    recipe: Recipe | None = None
+    """An encoder's."""
 
 
 def open_bundle(
@@ -64,25 +69,35 @@ def open_bundle(
     if isinstance(device, Gpu):
         name, size = max(layouts.parameters(manifest.shape, layout), key=lambda parameter: parameter[1])
         device.check_size(f"This model's {name}", size, "Use a smaller model or another device.")
+    recipe = read_recipe(bundle.text, manifest.shape) if manifest.shape.encoder else None
+    if recipe and template:
+        raise ConfigError(f"{model} is an encoder, so it has no use for a chat template. Leave it out.")
     return Model(
         name=os.fspath(model),
-        codec=TextCodec(bundle.text, chat_template=template),
+        codec=TextCodec(bundle.text, chat_template=template, generates=not recipe),
         kernels=str(manifest.program.target),
         weights=layout.format,
         weight_bytes=bundle.weights.stat().st_size,
-        max_context=manifest.shape.max_context,
+        max_context=recipe.max_tokens if recipe else manifest.shape.max_context,
         page_tokens=manifest.page_tokens,
         page_bytes=manifest.page_bytes,
         executor=partial(BundleExecutor, bundle, device),
         step_timeout=1200.0 if isinstance(device, Gpu) and device.info.software else 120.0,
         bundle=bundle,
+        task="rerank" if manifest.shape.scorer else "embed" if recipe else "generate",
+        recipe=recipe,
     )
 
 
 def with_draft(
     open_model: Callable[[Device | Gpu], Model], draft: str | Path, target: str | None, device: Device | Gpu
 ) -> Model:
-    model, small = open_model(device), open_bundle(draft, None, target, None, device)
+    model = open_model(device)
+    if model.recipe:
+        raise ConfigError(f"{model.name} is an encoder, so it has no use for a draft model. Leave it out.")
+    small = open_bundle(draft, None, target, None, device)
+    if small.recipe:
+        raise ConfigError(f"{small.name} is an encoder, so it can't draft. Use a model that generates.")
     shared = range(0, min(model.codec.vocab_size, small.codec.vocab_size), 37)
     same = sum(model.codec.token_bytes(token) == small.codec.token_bytes(token) for token in shared)
     # Members of a family may differ in a few control tokens.

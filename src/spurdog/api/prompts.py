@@ -19,7 +19,7 @@ def encode_prompts(codec: TextCodec, prompt: object) -> tuple[list[list[int]], b
     """The ids of each prompt, and whether a list of prompts was given."""
     if isinstance(prompt, np.ndarray):
         prompt = prompt.tolist()
-    if _is_list(prompt) and isinstance(prompt, Sequence) and prompt and not isinstance(prompt[0], Integral):
+    if is_list(prompt) and isinstance(prompt, Sequence) and prompt and not isinstance(prompt[0], Integral):
         return [_encode(codec, one) for one in prompt], True
     return [_encode(codec, prompt)], False
 
@@ -27,7 +27,7 @@ def encode_prompts(codec: TextCodec, prompt: object) -> tuple[list[list[int]], b
 def checked_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    if not _is_list(messages) or not all(isinstance(message, Mapping) for message in messages):
+    if not is_list(messages) or not all(isinstance(message, Mapping) for message in messages):
         raise RequestError(
             f"messages must be a string or a list of dicts with a role and content, not {brief(messages)}.",
             param="messages",
@@ -40,7 +40,7 @@ def checked_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
 def checked_ids(ids: object, vocab_size: int, param: str) -> list[int]:
     if isinstance(ids, np.ndarray):
         ids = ids.tolist()
-    if not (_is_list(ids) and isinstance(ids, Sequence)):
+    if not (is_list(ids) and isinstance(ids, Sequence)):
         raise RequestError(f"{param} must be a list of token ids, not {brief(ids)}.", param=param)
     for token in ids:
         # The exact type is tried first because an abstract base class is ten times slower to test for.
@@ -53,7 +53,7 @@ def checked_ids(ids: object, vocab_size: int, param: str) -> list[int]:
     return list(map(int, ids))
 
 
-def _is_list(value: object) -> bool:
+def is_list(value: object) -> bool:
     return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes | bytearray)
 
 
@@ -61,7 +61,7 @@ def _encode(codec: TextCodec, prompt: object) -> list[int]:
     if isinstance(prompt, str):
         # Refused by the engine as empty, even where the tokenizer would make it a lone BOS.
         return codec.encode(prompt) if prompt else []
-    if not _is_list(prompt):
+    if not is_list(prompt):
         raise RequestError(
             f"A prompt must be text, token ids or a list of either, not {brief(prompt)}.", param="prompt"
         )

@@ -4,6 +4,8 @@ from spurdog.core.errors import ConfigError
 
 ORDINARY_CHATS = 16
 ORDINARY_CHAT_TOKENS = 1024
+ENCODER_BATCH_TOKENS = 2048
+"""An encoder holds pages for one step only: a step's rows, and the unused end of each text's last page."""
 MEMORY_SHARE = 0.6
 """Of what is free once the weights are in, the most that a default pool may grow to."""
 

@@ -35,7 +35,7 @@ def staged(target: Path, staging: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        for path in staging.iterdir():
+        for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
         if target.exists():

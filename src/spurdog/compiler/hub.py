@@ -13,6 +13,7 @@ from spurdog.compiler.families import identify
 from spurdog.compiler.sources import INDEX_FILE, SINGLE_FILE, TEXT_FILES, choose_gguf, shard_names
 from spurdog.core.errors import ModelError, SpurdogError
 from spurdog.core.files import read_object
+from spurdog.core.recipe import read_recipe
 from spurdog.core.shape import Shape
 
 if TYPE_CHECKING:
@@ -29,9 +30,12 @@ def download(model: str, vet: Callable[[Shape], object]) -> Path:
     repository, _, revision = model.partition("@")
     with _explained(model):
         config = Path(hf_hub_download(repository, "config.json", revision=revision or None))
-        vet(identify(read_object(config))[1])
+        _, shape = identify(read_object(config))
+        vet(shape)
         small = [*TEXT_FILES, INDEX_FILE]
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=small))
+        if shape.encoder:
+            read_recipe(folder, shape)
         # Weights are fetched on this thread: snapshot_download's pool would make Ctrl-C wait for them.
         try:
             hf_hub_download(repository, SINGLE_FILE, revision=folder.name)

@@ -1,10 +1,12 @@
 """The files that make up a checkpoint."""
 
 import re
+import shutil
 from pathlib import Path
 
 from spurdog.core.errors import ModelError
 from spurdog.core.files import read_object
+from spurdog.core.recipe import RECIPE_FILES
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 TEXT_FILES = (
@@ -15,6 +17,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *RECIPE_FILES,
 )
 """Copied into a bundle as they are, where the checkpoint has them."""
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
@@ -82,3 +85,10 @@ def text_files(folder: Path) -> list[Path]:
     if not (folder / "tokenizer.json").is_file():
         raise ModelError(f"{folder} has no tokenizer.json. Save its tokenizer with transformers to get one.")
     return [folder / name for name in TEXT_FILES if (folder / name).is_file()]
+
+
+def copy_text_files(folder: Path, to: Path) -> None:
+    for path in text_files(folder):
+        copy = to / path.relative_to(folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)

@@ -18,6 +18,7 @@ from spurdog.compiler.targets import Target, host_targets
 from spurdog.core.bundle import FORMAT_VERSION, MANIFEST, PROGRAM, WEIGHTS, Bundle, Manifest
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.files import read_object
+from spurdog.core.recipe import read_recipe
 from spurdog.core.shape import Shape
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 class _Wanted:
     weights: str | None
     memory: int | None
+    gpu: bool
 
     def layout(self, shape: Shape, own: Layout = layouts.INT8) -> Layout:
         """`own` is the model's default. Refuses one that is too large."""
@@ -37,6 +39,10 @@ class _Wanted:
         return layout
 
     def check_fit(self, shape: Shape, layout: Layout) -> None:
+        if shape.encoder and self.gpu:
+            raise ConfigError(
+                "Embedding and reranking models run only on the CPU. Leave out the GPU's device or target."
+            )
         size, least = (_weights_size(shape, each) for each in (layout, layouts.INT4))
         if self.memory is not None and size > self.memory:
             other = (
@@ -63,7 +69,7 @@ def prepare(
     """
     if weights is not None:
         layouts.layout_for(weights)
-    wanted = _Wanted(weights, memory)
+    wanted = _Wanted(weights, memory, gpu=target is not None and target.ops is None)
     folder = _packed(model, wanted)
     shape, layout = _read_packed(folder)
     if weights not in (None, layout.format):
@@ -85,8 +91,9 @@ def export(model: str | Path, out: Path, weights: str | None = None, target: Tar
         bundle = prepare(model, weights, target)
         with cache.staged(out, out.with_name(f".{out.name}.{os.getpid()}.partial")) as folder:
             cache.require_space(folder, bundle.weights.stat().st_size)
-            for path in (bundle.program, bundle.weights, *sources.text_files(bundle.text)):
+            for path in (bundle.program, bundle.weights):
                 shutil.copyfile(path, folder / path.name)
+            sources.copy_text_files(bundle.text, folder)
             (folder / MANIFEST).write_text(
                 replace(bundle.manifest, pinned_target=target.name if target else None).to_json()
             )
@@ -192,11 +199,12 @@ def _pack_checkpoint(folder: Path, wanted: _Wanted, source: str, version: object
         from spurdog.compiler.checkpoint import Checkpoint
 
         checkpoint = Checkpoint(folder)
-        for path in sources.text_files(folder):
-            shutil.copyfile(path, entry / path.name)
+        sources.copy_text_files(folder, entry)
         return checkpoint
 
     _, shape = identify(read_object(folder / "config.json"))
+    if shape.encoder:
+        read_recipe(folder, shape)
     return _pack(unpack, wanted.layout(shape), source, version)
 
 

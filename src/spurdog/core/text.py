@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.outputs import ToolCall
+from spurdog.core.step import Encoding
 
 
 class Detokenizer(Protocol):
@@ -62,6 +63,9 @@ class Form:
     """The option that asked for the guide."""
     free_text: bool = False
     """Whether the guide allows any content, and constrains only calls."""
+    embed: Callable[[Encoding], NDArray[np.float32]] | None = None
+    """This or `score` makes an encoder's output."""
+    score: Callable[[Encoding], float] | None = None
 
 
 class Codec(Protocol):

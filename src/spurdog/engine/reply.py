@@ -85,6 +85,8 @@ class Reply:
             prompt_token_ids=[] if event else list(self._prompt),
             prompt_logprobs=[score.logprob for score in scores],
             prompt_top_logprobs=[score.top for score in scores],
+            embedding=self._form.embed(self.encoding) if self.encoding and self._form.embed else None,
+            score=self._form.score(self.encoding) if self.encoding and self._form.score else None,
         )
 
     def _finish(self, token: int | None, text: str, reason: FinishReason) -> None:

@@ -30,6 +30,8 @@ class TextCodec:
         tokenizer: str = "tokenizer.json",
         tokenizer_config: Path | None = None,
         chat_template: Path | None = None,
+        *,
+        generates: bool = True,
     ) -> None:
         settings = read_settings(folder, tokenizer_config, chat_template)
         named = [*settings.special_tokens.values(), *settings.extra_special_tokens]
@@ -51,11 +53,19 @@ class TextCodec:
         )
         controls = self._vocabulary.control_ids
         self._marker_ids = {marker: controls[marker.value] for marker in Marker if marker.value in controls}
-        self._grammars = GrammarCompiler(self._vocabulary, self.eos_ids, self._marker_ids.values())
+        # With no EOS it builds no tokenizer of its own, which is slow and large.
+        ends = self.eos_ids if generates else ()
+        self._grammars = GrammarCompiler(self._vocabulary, ends, self._marker_ids.values())
+        self._generates = generates
+        self._frames = {} if generates else {texts: self._vocabulary.frame(texts) for texts in (1, 2)}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes a raw prompt, in which a control token's text means that token."""
         return self._vocabulary.encode(text, add_special_tokens)
+
+    def frame(self, texts: int) -> Sequence[tuple[int | None, int]]:
+        """An encoder's (token, type) pairs around one text or two. None stands for each text."""
+        return self._frames[texts]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         """Encodes a conversation, given `TemplateOptions`. Only the template writes control tokens."""
@@ -106,4 +116,5 @@ class TextCodec:
     def detokenizer(
         self, prompt_ids: Sequence[int], stops: Sequence[str] = (), markers: Mapping[int, str] | None = None
     ) -> Detokenizer:
-        return Detokenizer(self._vocabulary, prompt_ids, stops, markers)
+        # An encoder's ids carry their token types, so they are not the tokenizer's.
+        return Detokenizer(self._vocabulary, prompt_ids if self._generates else (), stops, markers)

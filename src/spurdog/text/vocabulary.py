@@ -96,6 +96,15 @@ class Vocabulary:
         real = iter(controls)
         return [next(real) if token == self._marker_id else token for token in ids]
 
+    def frame(self, texts: int) -> list[tuple[int | None, int]]:
+        """The (token, type) pairs around one text or two. None stands for each text."""
+        given = self._marker if texts == 1 else (self._marker, self._marker)
+        made = self._compiled.encode(given, padding=None, truncation=None)
+        return [
+            (None if token == self._marker_id else token, kind)
+            for token, kind in zip(made.ids, made.type_ids, strict=True)
+        ]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         skipped = self.special if skip_special_tokens else ()
         kept = [token for token in ids if token != self._marker_id and token not in skipped]

@@ -17,6 +17,11 @@ _GEMMA_27B = (("gemma2", 46), ("gemma3", 62))
 def read_shape(header: Header) -> Shape:
     """All but RoPE's factors, which are tensors."""
     name = header.get("general.architecture", str)
+    if "bert" in name:
+        raise ModelError(
+            f"{header.name} is an encoder ({name!r}), which is not supported as a GGUF. "
+            "Use its safetensors checkpoint."
+        )
     if name not in _ARCHITECTURES:
         raise ModelError(
             f"{header.name} has the architecture {name!r}, which is not supported. "

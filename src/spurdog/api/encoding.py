@@ -1,0 +1,161 @@
+"""Turns the arguments of `embed` and `rerank` into requests, and their outputs into results."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from reprlib import repr as brief
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spurdog.api.prompts import checked_ids, is_list
+from spurdog.api.requests import Request
+from spurdog.core.errors import RequestError
+from spurdog.core.options import Params, flag
+from spurdog.core.outputs import GenerationOutput, RankedDocument
+from spurdog.core.recipe import Recipe
+from spurdog.core.shape import Shape
+from spurdog.core.step import Encoding
+from spurdog.core.text import Form
+from spurdog.text.codec import TextCodec
+
+_NO_REPLY = Params(max_tokens=0, temperature=0.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Encoder:
+    """Makes an encoder's requests, in the caller's thread."""
+
+    codec: TextCodec
+    shape: Shape
+    recipe: Recipe
+    context: int
+
+    def embed_request(
+        self, texts: object, prompt_name: object, dimensions: object, truncate: object
+    ) -> Request:
+        cut, prompt = flag({"truncate": truncate}, "truncate", False), self._prompt(prompt_name)
+        size = checked_count("dimensions", dimensions, self.shape.width) or self.recipe.dimensions
+        if isinstance(texts, np.ndarray):
+            texts = texts.tolist()
+        items = _items(texts, "texts") if is_list(texts) else [texts]
+        many = is_list(texts) and not isinstance(items[0], Integral)
+        prompts = []
+        for number, text in enumerate(items if many else [texts]):
+            if isinstance(text, str):
+                prompts.append(self._framed([self._ids(prompt + text)], cut, f"Text {number}", "texts"))
+            elif not is_list(text):
+                message = f"texts must be text, token ids or a list of either, not {brief(text)}."
+                raise RequestError(message, param="texts")
+            elif prompt_name is not None:
+                message = "prompt_name can't be used with token ids, which are taken as they are. Send text."
+                raise RequestError(message, param="prompt_name")
+            else:
+                ids = checked_ids(text, min(self.codec.vocab_size, self.shape.vocab_size), "texts")
+                self._check_length(len(ids), cut, f"Text {number}", "texts")
+                prompts.append(ids[: self.context])
+        form = Form(embed=partial(_embedding, self.recipe, size))
+        return Request(prompts, _NO_REPLY, form, "texts", None, many)
+
+    def rerank_request(self, query: object, documents: object, truncate: object) -> Request:
+        cut = flag({"truncate": truncate}, "truncate", False)
+        if not isinstance(query, str):
+            raise RequestError(f"query must be a string, not {brief(query)}.", param="query")
+        asked, prompts = self._ids(self._prompt(None) + query), []
+        for number, document in enumerate(_items(documents, "documents")):
+            if not isinstance(document, str):
+                raise RequestError(f"Document {number} is {brief(document)}. Send text.", param="documents")
+            what = f"With the query, document {number}"
+            prompts.append(self._framed([asked, self._ids(document)], cut, what, "documents"))
+        return Request(prompts, _NO_REPLY, Form(score=partial(_score, self.recipe)), "documents", None, True)
+
+    def _prompt(self, name: object) -> str:
+        recipe = self.recipe
+        name = recipe.default_prompt if name is None else name
+        if name is None:
+            return ""
+        if not isinstance(name, str) or name not in recipe.prompts:
+            way_out = f"Use one of: {', '.join(recipe.prompts)}." if recipe.prompts else "Leave it out."
+            raise RequestError(f"This model has no prompt {brief(name)}. {way_out}", param="prompt_name")
+        if recipe.prompts[name] and not recipe.pools_prompt:
+            raise RequestError(
+                f"This model leaves its prompt {name!r} out of its pooling, which is not supported. "
+                "Use no prompt, or another model.",
+                param="prompt_name",
+            )
+        return recipe.prompts[name]
+
+    def _ids(self, text: str) -> list[int]:
+        return self.codec.encode(text.lower() if self.recipe.lower_case else text, False)
+
+    def _framed(self, parts: list[list[int]], cut: bool, what: str, param: str) -> list[int]:
+        """One text or a pair among the tokenizer's special tokens, with each token's type in its id."""
+        frame, vocab_size = self.codec.frame(len(parts)), self.shape.vocab_size
+        specials, lengths = len(frame) - len(parts), [len(part) for part in parts]
+        room = self.context - specials
+        self._check_length(specials + sum(lengths), cut and room >= len(parts), what, param)
+        kept = (part[:length] for part, length in zip(parts, _shares(lengths, room), strict=True))
+        ids: list[int] = []
+        for token, kind in frame:
+            tokens = next(kept) if token is None else [token]
+            if max(tokens, default=0) >= vocab_size:
+                message = f"{what} has token {max(tokens):,}, which only the tokenizer knows. Leave it out."
+                raise RequestError(message, param=param)
+            offset = vocab_size * min(kind, self.shape.segments - 1)
+            ids += [each + offset for each in tokens] if offset else tokens
+        return ids
+
+    def _check_length(self, length: int, cut: bool, what: str, param: str) -> None:
+        if not length:
+            raise RequestError(f"{what} has no tokens. Send at least one.", param=param)
+        if length > self.context and not cut:
+            raise RequestError(
+                f"{what} has {length:,} tokens but this model's context is {self.context:,}. "
+                "Shorten it, or set truncate.",
+                param=param,
+                code="context_length_exceeded",
+            )
+
+
+def checked_count(name: str, value: object, most: int | None = None) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) <= (most or math.inf):
+        wanted = f"an integer from 1 to {most:,}" if most else "a positive integer"
+        raise RequestError(f"{name} must be {wanted}, not {brief(value)}.", param=name)
+    return int(value)
+
+
+def embeddings_of(outputs: Sequence[GenerationOutput], request: Request) -> NDArray[np.float32]:
+    rows = np.array([output.embedding for output in outputs], np.float32)
+    return rows if request.many else rows.reshape(-1)
+
+
+def ranking_of(outputs: Sequence[GenerationOutput], top_n: int | None) -> list[RankedDocument]:
+    ranked = [RankedDocument(n, each.score) for n, each in enumerate(outputs) if each.score is not None]
+    return sorted(ranked, key=lambda document: -document.score)[:top_n]
+
+
+def _items(value: object, param: str) -> list[object]:
+    if not (is_list(value) and isinstance(value, Sequence | np.ndarray) and len(value)):
+        raise RequestError(f"{param} must be a list of at least one text, not {brief(value)}.", param=param)
+    return list(value)
+
+
+def _shares(lengths: list[int], room: int) -> list[int]:
+    """How much of each text is kept. Of a pair, the longer is cut first."""
+    if len(lengths) == 1:
+        return [room]
+    short = min(*lengths, room // 2)
+    return [short, room - short] if lengths[0] <= lengths[1] else [room - short, short]
+
+
+def _embedding(recipe: Recipe, size: int, encoding: Encoding) -> NDArray[np.float32]:
+    vector = (encoding.first if recipe.pooling == "cls" else encoding.mean)[:size]
+    return vector / np.float32(max(math.hypot(*vector.tolist()), 1e-12) if recipe.normalize else 1)
+
+
+def _score(recipe: Recipe, encoding: Encoding) -> float:
+    return 1 / (1 + math.exp(min(-encoding.score, 700))) if recipe.sigmoid else encoding.score
