@@ -40,7 +40,7 @@ class Lineup:
         arguments = dict(self._launch.arguments)
         device, threads = arguments.pop("device", "cpu"), arguments.pop("threads", None)
         with spurdog.SystemManager(device, threads=threads) as manager, ExitStack() as stack:
-            llms = {}
+            llms: dict[str, spurdog.LLM] = {}
             for name, model in self._models.items():
                 manager._shares = len(self._models) - len(llms)
                 try:
