@@ -48,6 +48,10 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
             stream.reconfigure(errors="replace")
 
     with spurdog.LLM(model, **flags) as llm:
+        if llm.info.task != "generate":
+            raise ConfigError(
+                f"{model} is there to {llm.info.task}, and can't chat. Name one that generates text."
+            )
         if not llm.has_chat_template:
             raise ConfigError(
                 f"{model} has no chat template. Give one with --chat-template, or use `spurdog run`."
