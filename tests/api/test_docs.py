@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 SAYS = {"chat.py": "Paris", "handles.py": "STOPPED", "paged_cache.py": "8 of 8 pages are free"}
 
 
-@pytest.mark.parametrize("page", ["python.md", "lifecycle.md", "tools.md"])
+@pytest.mark.parametrize("page", ["python.md", "lifecycle.md", "tools.md", "embeddings.md"])
 def test_a_pages_code_runs_from_top_to_bottom(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
     assert blocks

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from encoders import write_encoder
+from server.harness import CHAT, body_for, error_of, wait_until
+
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+TEXTS = ["one", "and two", "a third"]
+BODIES = {EMBEDDINGS: {"input": TEXTS * 200}, RERANK: {"query": "q", "documents": TEXTS * 200}}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    names = {EMBEDDINGS: "roberta", RERANK: "roberta reranker"}
+    return {route: write_encoder(tmp_path_factory.mktemp("encoder"), name) for route, name in names.items()}
+
+
+def test_the_openai_client_gets_the_librarys_vectors(start, models):
+    served = start(models[EMBEDDINGS])
+    rows, ids = served.llm.embed(TEXTS), [served.llm.tokenize(text) for text in TEXTS]
+
+    def vectors(given, **options):
+        reply = served.openai.embeddings.create(model=served.llm.name, input=given, **options)
+        assert [item.index for item in reply.data] == list(range(len(reply.data)))
+        return np.array([item.embedding for item in reply.data], np.float32), reply.usage.prompt_tokens
+
+    for given, wanted, tokens in (
+        (TEXTS, rows, 23),
+        (ids, rows, 23),
+        ("one", rows[:1], 5),
+        (ids[0], rows[:1], 5),
+    ):
+        found, used = vectors(given, encoding_format="float")
+        assert np.array_equal(found, wanted) and used == tokens
+    assert np.array_equal(vectors(TEXTS, dimensions=8, encoding_format="float")[0], rows[:, :8])
+    # The client asks for base64 by default, though its strict mode knows only floats.
+    served.openai._strict_response_validation = False
+    assert np.array_equal(vectors(TEXTS)[0], rows)
+    [item] = served.post(EMBEDDINGS, {"input": "one", "encoding_format": "base64"}).json()["data"]
+    assert isinstance(item["embedding"], str)
+
+
+def test_rerank_gives_the_librarys_order(start, models):
+    served = start(models[RERANK])
+    wanted = [
+        {"index": each.index, "relevance_score": each.score, "document": {"text": TEXTS[each.index]}}
+        for each in served.llm.rerank("q", TEXTS)
+    ]
+    reply = served.post(RERANK, {"query": "q", "documents": [{"text": TEXTS[0]}, *TEXTS[1:]]}).json()
+    assert (reply["results"], reply["usage"]["total_tokens"]) == (wanted, 32)
+    reply = served.post(RERANK, {"query": "q", "documents": TEXTS, "top_n": 1, "return_documents": False})
+    assert reply.json()["results"] == [{name: wanted[0][name] for name in ("index", "relevance_score")}]
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_bad_bodies_are_refused_by_field(start, models, route):
+    served, field = start(models[route]), "input" if route == EMBEDDINGS else "documents"
+    bad = [(field, value) for value in ([], [None], {"a": 1}, [[-1]], ["a" * 99], ["a"] * 2049)]
+    bad += [("truncate", "yes"), ("truncate_prompt_tokens", 5), ("normalize", False), ("stream", True)]
+    bad += [("dimensions", 49), ("encoding_format", "int8")] if route == EMBEDDINGS else [("top_n", -1)]
+    for name, value in bad:
+        assert error_of(served.post(route, BODIES[route] | {name: value}), 400)["param"] == name
+    assert served.post(route, BODIES[route] | {field: ["a" * 99], "truncate": True}).status_code == 200
+    [other] = BODIES.keys() - {route}
+    for wrong, body in ((other, BODIES[other]), (CHAT, body_for(CHAT))):
+        assert route in error_of(served.post(wrong, body), 400)["message"]
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_client_that_leaves_ends_the_work(start, models, route):
+    served = start(models[route])
+    served.gate.shut()
+    with served.send(route, BODIES[route]):
+        wait_until(lambda: served.llm.stats().running)
+    wait_until(lambda: not served.in_flight("raw"))
+    served.gate.open()
+    served.wait_for_prompts(0)
+    assert (served.llm.stats().drops, served.llm.stats().steps) == (1, 1)
+
+
+def test_a_stopped_request_gives_no_partial_answer(start, models, later):
+    served = start(models[EMBEDDINGS])
+    served.gate.shut()
+    reply = later(served.post, EMBEDDINGS, BODIES[EMBEDDINGS], "mine")
+    served.wait_for_prompts(600)
+    assert served.post("/v1/requests/mine/cancel", {}).status_code == 200
+    assert error_of(reply.result(), 409)["code"] == "request_cancelled"
+
+
+def test_draining_finishes_what_is_in_flight_and_refuses_the_rest(start, models, later):
+    served = start(models[EMBEDDINGS])
+    served.gate.shut()
+    reply = later(served.post, EMBEDDINGS, BODIES[EMBEDDINGS])
+    served.wait_for_prompts(600)
+    served.app.state.flights.admit_no_more()
+    assert error_of(served.post(EMBEDDINGS, {"input": "a"}), 503)["code"] == "shutting_down"
+    served.gate.open()
+    assert len(reply.result().json()["data"]) == 600
