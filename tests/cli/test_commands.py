@@ -45,7 +45,7 @@ def test_help_imports_nothing_heavy(command, name):
 
 def test_the_manual_has_every_flag(command, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/cli.md").read_text()
-    helps = "".join(command(name, "--help")[1] for name in ("serve", "route", "run", "compile"))
+    helps = "".join(command(name, "--help")[1] for name in ("serve", "route", "run", "chat", "compile"))
     flag = re.compile(r"--[a-z][a-z_-]+")
     assert {*flag.findall(helps), "--version"} == set(flag.findall(manual))
 

@@ -79,8 +79,8 @@ def test_a_closed_socket_drops_the_whole_batch(served, stream):
 def test_a_socket_closed_in_mid_body_frees_its_id(served):
     flights = served.app.state.flights
     with socket.create_connection(("127.0.0.1", served.port)) as connection:
-        head = f"POST {served.prefix}{CHAT} HTTP/1.1\r\nHost: x\r\nX-Request-Id: half\r\nContent-Length: 99"
-        connection.sendall(head.encode() + b"\r\n\r\n{")
+        head = f"POST {served.prefix}{CHAT} HTTP/1.1\r\nHost: localhost\r\nX-Request-Id: half\r\n"
+        connection.sendall(head.encode() + b"Content-Length: 99\r\n\r\n{")
         wait_until(lambda: flights)
         assert served.in_flight("half")
     wait_until(lambda: not served.in_flight("half"))
