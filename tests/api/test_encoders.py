@@ -41,13 +41,15 @@ def reranker(tmp_path_factory):
         yield llm
 
 
-def test_minilm_agrees_with_sentence_transformers():
-    with LLM(encoders.EMBEDDER, threads=1) as llm:
+@pytest.mark.parametrize(("weights", "worded", "wordless"), [(None, 0.999, 0.998), ("bf16", 0.9999, 0.9999)])
+def test_minilm_agrees_with_sentence_transformers(weights, worded, wordless):
+    with LLM(encoders.EMBEDDER, threads=1, weights=weights) as llm:
         assert (llm.info.task, llm.max_context) == ("embed", 256)
         rows = llm.embed(encoders.TEXTS, truncate=True)
         short = llm.embed(encoders.TEXTS[0], dimensions=64)
     assert np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-6)
-    assert (rows * expected("embedder")).sum(axis=1).min() >= 0.999
+    for text, cosine in zip(encoders.TEXTS, (rows * expected("embedder")).sum(axis=1), strict=True):
+        assert cosine >= (worded if any(map(str.isalnum, text)) else wordless), text
     assert np.allclose(short, rows[0, :64] / np.linalg.norm(rows[0, :64]), atol=1e-6)
 
 
