@@ -7,9 +7,12 @@ from typing import Any
 import click
 
 from spurdog.cli.bench import bench
+from spurdog.cli.chat import chat
 from spurdog.cli.compile import compile_model
 from spurdog.cli.devices import devices
+from spurdog.cli.environment import read_flags_from_environment
 from spurdog.cli.models import models
+from spurdog.cli.route import route
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
 from spurdog.core.errors import SpurdogError
@@ -19,6 +22,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # Nothing here multiplies matrices in numpy, so its thread pool would only take memory and cores.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        read_flags_from_environment(self)
         try:
             return super().invoke(ctx)
         except SpurdogError as error:
@@ -36,7 +40,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, run, compile_model, models, devices, bench],
+    commands=[serve, route, run, chat, compile_model, models, devices, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spurdog", message="spurdog %(version)s")
@@ -44,4 +48,5 @@ def main() -> None:
     """Run large language models compiled to IREE VMFBs.
 
     MODEL is a Hugging Face Hub id, a checkpoint folder, a GGUF or a bundle folder.
+    Each flag has a variable: SPURDOG_MAX_QUEUE for --max-queue.
     """
