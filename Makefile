@@ -21,11 +21,11 @@ serve: $(VENV)/.runtime
 	exec $(BIN)/spurdog serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-all: $(VENV)/.arm
 	REQUIRE_VULKAN=1 REQUIRE_CHROMIUM=1 ARM_RUN_MODULE='$(QEMU) $(abspath $(VENV))/arm/iree/_runtime_libs/iree-run-module' \
-		$(BIN)/python -m pytest $(ARGS)
+		$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
