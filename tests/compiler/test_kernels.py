@@ -28,6 +28,13 @@ from spurdog.compiler.store import prepare
 from spurdog.compiler.targets import TARGETS
 from spurdog.core.step import Draw, Span, StepBatch
 
+# Each costs a compile. The families' tests run the other shapes on every kernel set.
+CASES = [(variant, target) for variant in VARIANTS for target in (HERE if variant == "odd" else HERE[:1])]
+
+
+def name_of(value):
+    return getattr(value, "name", value)
+
 
 def assert_close(logits, case):
     errors = spread_errors(logits[REFERENCE["rows"]], case)
@@ -42,8 +49,7 @@ def checkpoints(tmp_path_factory):
     }
 
 
-@every_target
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "target"), CASES, ids=name_of)
 def test_logits_match_transformers(checkpoints, variant, target):
     with running(prepare(checkpoints[variant], target=target)) as executor:
         assert_close(all_logits(executor, TOKENS), variant)
@@ -54,8 +60,11 @@ def test_a_real_model_matches_transformers(real_model, weights, error, agreement
     assert_like_reference(prepare(real_model, weights), "real", error, agreement)
 
 
-@every_target
-@pytest.mark.parametrize(("variant", "weights"), [*((name, "int8") for name in VARIANTS), ("odd", "int4")])
+@pytest.mark.parametrize(
+    ("variant", "target", "weights"),
+    [*((*case, "int8") for case in CASES), *(("odd", target, "int4") for target in HERE)],
+    ids=name_of,
+)
 def test_bits_ignore_chunks_neighbours_threads_and_unused_slots(checkpoints, variant, weights, target):
     assert_same_bits(prepare(checkpoints[variant], weights, target))
 
@@ -88,7 +97,7 @@ def test_outliers_overflow_nothing(tmp_path, target):
         assert_close(all_logits(executor, TOKENS), "outliers")
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [t for t in TARGETS if t not in HERE[:-1]], ids=name_of)
 def test_every_target_compiles_on_any_host(tiny_model, tmp_path, target):
     target = replace(target, machine=target.machine or "aarch64")
     compile_program(prepare(tiny_model).manifest.shape, INT8, target, tmp_path / "p.vmfb")
@@ -118,8 +127,7 @@ def test_iree_run_module_runs_a_bundle(tiny_model, tmp_path):
         )
 
 
-@every_target
-def test_a_far_position_turns_as_exactly_as_a_near_one(tmp_path, target):
+def test_a_far_position_turns_as_exactly_as_a_near_one(tmp_path):
     """With a window of two, logits depend on the last three tokens and on nothing but their distances."""
     config = FAMILIES["mistral"] | {
         "sliding_window": 2,
@@ -127,7 +135,7 @@ def test_a_far_position_turns_as_exactly_as_a_near_one(tmp_path, target):
         "rope_theta": 2.0**24,
     }
     config |= {"head_dim": 48}  # So that each frequency is a power of two, and each angle exact.
-    with running(prepare(write_checkpoint(tmp_path, config), "bf16", target)) as executor:
+    with running(prepare(write_checkpoint(tmp_path, config), "bf16")) as executor:
         near, far = (
             executor.logits(StepBatch([Span([5, 6, 7], start, [0] * 2**13, [Draw((0, 0, 0), 300)])]))
             for start in (1, 2**17 - 15)
