@@ -52,7 +52,8 @@ class Gate:
 
 @pytest.fixture
 def llm(tiny_model):
-    with LLM(tiny_model, threads=1) as llm:
+    # The tests count a token to a step.
+    with LLM(tiny_model, threads=1, speculate="off") as llm:
         yield llm
 
 

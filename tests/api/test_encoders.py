@@ -41,7 +41,7 @@ def reranker(tmp_path_factory):
         yield llm
 
 
-@pytest.mark.parametrize(("weights", "worded", "wordless"), [(None, 0.999, 0.998), ("bf16", 0.9999, 0.9999)])
+@pytest.mark.parametrize(("weights", "worded", "wordless"), [(None, 0.9999, 0.9999), ("int8", 0.999, 0.998)])
 def test_minilm_agrees_with_sentence_transformers(weights, worded, wordless):
     with LLM(encoders.EMBEDDER, threads=1, weights=weights) as llm:
         assert (llm.info.task, llm.max_context) == ("embed", 256)

@@ -175,12 +175,13 @@ def test_two_models_share_a_manager_and_take_turns_by_step(tiny_model, gate):
         manager.create_worker("spurdog-engine")  # The engine's own thread takes no name from the user.
         with pytest.raises(ConfigError, match="threads is 2 but the manager has 1"):
             LLM(tiny_model, manager=manager, threads=2)
-        one, other = LLM(tiny_model, manager=manager), LLM(tiny_model, manager=manager, threads=1)
+        one, other = (LLM(tiny_model, manager=manager, threads=n, speculate="off") for n in (None, 1))
         handles = [llm.submit("a", **options) for llm in (one, other)]
         gate.open()
         assert handles[0].read_all() == handles[1].read_all()
         first, second = gate.executors[:2]
-        assert first is not second and gate.executors == [first, second] * 10
+        # After the first two, the order depends on how long each step took.
+        assert first is not second and gate.executors.count(first) == gate.executors.count(second) == 10
         one.close()
         assert other.generate("a", **options).token_ids == handles[0].read_all()[0].generated_ids
     for use in (lambda: other.generate("a"), lambda: LLM(tiny_model, manager=manager)):

@@ -45,7 +45,8 @@ def test_help_imports_nothing_heavy(command, name):
 
 def test_the_manual_has_every_flag(command, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/cli.md").read_text()
-    helps = "".join(command(name, "--help")[1] for name in ("serve", "route", "run", "chat", "compile"))
+    names = ("serve", "route", "run", "chat", "compile", "bench")
+    helps = "".join(command(name, "--help")[1] for name in names)
     flag = re.compile(r"--[a-z][a-z_-]+")
     assert {*flag.findall(helps), "--version"} == set(flag.findall(manual))
 
@@ -94,7 +95,9 @@ def test_serve_honours_its_flags_and_says_what_it_chose(spawn, tiny_model):
         assert reply.json()["usage"]["total_tokens"] == 100
         assert "queue holds 2" in http.post(COMPLETIONS, json={"prompt": ["Hi"] * 3}).text
         process.send_signal(signal.SIGINT)
-        assert (*process.communicate(), process.returncode) == (b"", b"", 0)
+        out, log = process.communicate()
+    assert (out, process.returncode) == (b"", 0)
+    assert [re.search(rb"status=(\d+)", line)[1] for line in log.splitlines()] == [b"200", b"200", b"400"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])

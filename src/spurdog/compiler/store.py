@@ -32,9 +32,9 @@ class _Wanted:
     memory: int | None
     gpu: bool
 
-    def layout(self, shape: Shape, own: Layout = layouts.INT8) -> Layout:
-        """`own` is the model's default. Refuses one that is too large."""
-        layout = _layout(self.weights, own)
+    def layout(self, shape: Shape, own: Layout | None = None) -> Layout:
+        """`own` is the model's default, if not the usual. Refuses one that is too large."""
+        layout = _layout(self.weights, own or _usual_layout(shape))
         self.check_fit(shape, layout)
         return layout
 
@@ -54,6 +54,11 @@ class _Wanted:
                 f"This model's {layout.format} weights take {size / 1e6:,.0f} MB, but only "
                 f"{self.memory / 1e6:,.0f} MB of memory is available. Free some, or use {other}."
             )
+
+
+def _usual_layout(shape: Shape) -> Layout:
+    # Vectors are stored and compared with other libraries', so an encoder is faithful unless told otherwise.
+    return layouts.BF16 if shape.encoder else layouts.INT8
 
 
 def _layout(weights: str | None, own: Layout) -> Layout:
@@ -167,7 +172,8 @@ def _from_hub(model: str, wanted: _Wanted) -> Path:
         entry, own = _pack_gguf(paths, wanted, source, version)
     else:
         folder = hub.download(model, wanted.layout)
-        entry, own = _pack_checkpoint(folder, wanted, source, folder.name), layouts.INT8
+        entry = _pack_checkpoint(folder, wanted, source, folder.name)
+        own = _usual_layout(_read_packed(entry)[0])
     _remember(model.removesuffix("@main"), wanted.weights, own, entry)
     return entry
 

@@ -41,7 +41,7 @@ def answer(
 
     if isinstance(want, Score):
         token = want.token
-    elif drawn is not None and best < want.vocab_size:
+    elif drawn is not None and best < want.vocab_size and _allows(want.adjustment, drawn):
         token, logits = drawn, logits[: want.vocab_size]
     else:
         if want.vocab_size < len(logits):
@@ -50,7 +50,9 @@ def answer(
                 best = int(logits.argmax())
         greedy = want.temperature < _COLDEST or want.top_k == 1 or want.top_p == 0
         adjusted = logits
-        if want.adjustment and not (greedy and _keeps_best(want.adjustment, best)):
+        if want.adjustment and not (
+            greedy and _only_masks(want.adjustment) and _allows(want.adjustment, best)
+        ):
             adjusted = _adjust(logits, want.adjustment)
             best = int(adjusted.argmax())
         token = best if greedy else _sample(want, adjusted, best)
@@ -64,25 +66,28 @@ def answer(
 
 
 def program_request(want: Want) -> bytes | None:
-    """The six words that ask a program to draw, if it can. That depends only on the request's options."""
-    if (
-        isinstance(want, Score)
-        or want.adjustment
-        or want.top_k > 0
-        or want.temperature < _COLDEST
-        or not want.top_p
-    ):
+    """The six words that ask a program to draw, if it can. That depends only on the request itself."""
+    if isinstance(want, Score) or want.top_k > 0 or want.temperature < _COLDEST or not want.top_p:
+        return None
+    # Keeping an allowed draw, and otherwise drawing among the allowed, gives just the masked distribution.
+    if want.adjustment and not (_only_masks(want.adjustment) and want.top_p == 1 and not want.min_p):
         return None
     sharpness = math.log2(math.e) / min(want.temperature, _HOTTEST)
     return struct.pack("<3fi", sharpness, want.top_p, want.min_p, want.vocab_size) + _digest(want.key, 0)[:8]
 
 
-def _keeps_best(adjustment: Adjustment, best: int) -> bool:
+def _only_masks(adjustment: Adjustment) -> bool:
+    return not (adjustment.repeated.size or adjustment.shifted.size)
+
+
+def _allows(adjustment: Adjustment | None, token: int) -> bool:
     """A grammar usually allows the token that the model wanted."""
-    if adjustment.repeated.size or adjustment.shifted.size or best in adjustment.shunned:
+    if adjustment is None:
+        return True
+    if adjustment.shunned.size and token in adjustment.shunned:
         return False
     allowed = adjustment.allowed
-    return allowed is None or (best // 8 < len(allowed) and bool(allowed.item(best // 8) >> best % 8 & 1))
+    return allowed is None or (token // 8 < len(allowed) and bool(allowed.item(token // 8) >> token % 8 & 1))
 
 
 def _adjust(logits: Row, adjustment: Adjustment) -> Row:
