@@ -87,7 +87,8 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
             if settings.speculate == "on":
                 raise ConfigError(f"{model.name} is an encoder, so it can't speculate. Leave that out.")
         spare = available - model.weight_bytes
-        if not (settings.kv_cache_tokens or settings.device_block_count):
+        sized = settings.kv_cache_tokens or settings.device_block_count
+        if not sized:
             spare //= manager._shares
         pages = _pages(model, device, context, spare, settings)
         info = ModelInfo(
@@ -114,7 +115,7 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
                 model.draft.executor(pages, min(context, model.draft.max_context)) if model.draft else None
             )
             speculator = Speculator(executor.capabilities, draft)
-        sized = settings.kv_cache_tokens or settings.device_block_count or isinstance(device, Gpu)
+        keeps_all = sized or isinstance(device, Gpu)
         engine = Engine(
             executor,
             model.codec,
@@ -122,7 +123,7 @@ def start(open_model: Callable[[Device | Gpu], Model], settings: Settings) -> St
             info.max_queue,
             settings.step_timeout or model.step_timeout,
             prefix_caching=settings.prefix_caching,
-            most_idle_pages=None if sized else FIRST_PREFIX_TOKENS // model.page_tokens,
+            most_idle_pages=None if keeps_all else FIRST_PREFIX_TOKENS // model.page_tokens,
             speculator=speculator,
         )
         undo.callback(engine.close)

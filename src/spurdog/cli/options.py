@@ -1,4 +1,4 @@
-"""The flags that choose how a model is loaded. Each is the `LLM` argument of the same name."""
+"""Flags that several commands share. Each of `model_options` is the `LLM` argument of the same name."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,17 @@ import click
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen."
+)
+port_option = click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    metavar="N",
+    help="0 picks a free one.",
+)
 weights_option = click.option(
     "--weights", metavar="FORMAT", help="How the weights are stored.  [default: int8, or what a bundle has]"
 )

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from spurdog.cli.options import say
+from spurdog.cli.options import host_option, port_option, say
 
 _SETTINGS: dict[str, Any] = {
     "policy": "cache_aware",
@@ -75,15 +75,8 @@ def _replica_urls(ctx: click.Context, param: click.Parameter, given: tuple[str, 
 
 @click.command()
 @click.argument("urls", nargs=-1, required=True, metavar="URL...", callback=_replica_urls)
-@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    metavar="N",
-    help="0 picks a free one.",
-)
+@host_option
+@port_option
 @click.option(
     "--metrics-host",
     default="127.0.0.1",

@@ -17,22 +17,15 @@ import click
 import spurdog
 from spurdog.cli.lineup import Lineup
 from spurdog.cli.operating import hosts_for, operating_options, start_log, tls_context, warn_if_open
-from spurdog.cli.options import model_options, say
+from spurdog.cli.options import host_option, model_options, port_option, say
 from spurdog.cli.replicas import replicas_option, serve_replicas
 from spurdog.cli.shortfin import ListsCommand, shortfin_options
 
 
 @click.command(cls=ListsCommand)
 @click.argument("models", nargs=-1, metavar="[NAME=]MODEL...")
-@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    metavar="N",
-    help="0 picks a free one.",
-)
+@host_option
+@port_option
 @operating_options
 @model_options
 @click.option(
