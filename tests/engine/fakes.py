@@ -1,5 +1,6 @@
 """A model with no device, whose logits depend on what its pages hold, and an engine stepped by hand."""
 
+import itertools
 import threading
 import zlib
 from collections import deque
@@ -62,7 +63,36 @@ def random_windows(rng, page_tokens):
         "window": rng.choice([None, None, windows[0]]),
         "groups": groups[: rng.randrange(3)],
         "slots": rng.choice([0, 0, 0, 2, 3, 6, 40]),
+        "overlaps": rng.random() < 0.5,
     }
+
+
+class _FakeStep:
+    """It asserts the order of calls that `OverlappedStep` lays down."""
+
+    def __init__(self, rows, earlier):
+        assert not earlier or earlier._answers is not None
+        self._rows, self._earlier, self._answers, self._is_taken = rows, earlier, None, False
+
+    def sample(self, adjustments=None):
+        assert not self._earlier or self._earlier._is_taken
+        numbers, self._earlier = itertools.count(), None
+
+        def adjusted(request, number):
+            is_replaced = adjustments is not None and isinstance(request, SamplingSpec)
+            assert is_replaced or number not in (adjustments or ())
+            return replace(request, adjustment=adjustments.get(number)) if is_replaced else request
+
+        self._answers = [[answer(adjusted(request, next(numbers)), logits) for request, logits in span] for span in self._rows]
+
+    def chosen(self, number):
+        return [each.token for span in self._answers for each in span][number]
+
+    def result(self):
+        if self._answers is None:
+            self.sample()
+        self._is_taken = True
+        return self._answers
 
 
 class PagedModel:
@@ -75,12 +105,12 @@ class PagedModel:
         """Each holds the cell of the last token that went into it."""
         self.batches = []
         """For each step, each span's (start, length)."""
-        self.closed = 0
+        self.closed, self._last = 0, None
         self._histories = {0: []}
         """For each cell, those up to it. A model with only sliding windows can't read them all."""
 
     def submit(self, batch):
-        limits, spans = self.capabilities, batch.spans
+        limits, spans = self.capabilities, [self._resolved(span) for span in batch.spans]
         assert 0 < sum(len(span.tokens) for span in spans) <= limits.max_num_batched_tokens
         assert len(spans) <= limits.max_num_seqs
         assert sum(len(span.requests) for span in spans) <= limits.max_outputs
@@ -116,8 +146,12 @@ class PagedModel:
                 assert self._cells(span, group, first, end) == self._history(span, end - 1)[first:]
         if limits.state_slots:
             self._update_states(spans)
-        answers = [list(self._answers(span)) for span in spans]
-        return SimpleNamespace(result=lambda: answers)
+        rows = [list(self._rows(span)) for span in spans]
+        self._last = _FakeStep(rows, self._last if limits.overlaps_steps else None)
+        return self._last
+
+    def _resolved(self, span):
+        return replace(span, tokens=[each if each >= 0 else self._last.chosen(-1 - each) for each in span.tokens])
 
     def _update_states(self, spans):
         for span in spans:
@@ -128,10 +162,10 @@ class PagedModel:
             for slot, cell in zip(span.states[1:], history[span.start :], strict=True):
                 self.states[slot] = cell
 
-    def _answers(self, span):
+    def _rows(self, span):
         end = span.start + len(span.tokens)
         for row, request in enumerate(span.requests, end - len(span.requests)):
-            yield answer(request, self.logits(span, row))
+            yield request, self.logits(span, row)
 
     def logits(self, span, row):
         return logits_after(self._history(span, row))
@@ -200,13 +234,14 @@ class Rig:
         window=None,
         groups=(),
         slots=0,
+        overlaps=False,
         limits=(),
         speculate=False,
         **engine,
     ):
         cost, groups = cost or step_cost(), (KvCacheGroup(pages, window), *(KvCacheGroup(*g) for g in groups))
         capabilities = Capabilities(
-            VOCAB, context, page_tokens, groups, rows, spans, spans, state_slots=slots, **dict(limits)
+            VOCAB, context, page_tokens, groups, rows, spans, spans, state_slots=slots, overlaps_steps=overlaps, **dict(limits)
         )
         self.model = PagedModel(capabilities, cost)
         self.host = ManualHost()

@@ -1,6 +1,6 @@
 """The contract between the engine and an executor: a batch goes in, and only what it asked for comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -48,6 +48,8 @@ class Capabilities:
     """Whether it is batch invariant, which exact speculative decoding needs."""
     state_slots: int = 0
     """A model with recurrent layers has at least two. Each holds one sequence's state at one position."""
+    overlaps_steps: bool = False
+    """Whether its steps are `OverlappedStep`s."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +160,16 @@ class PendingStep(Protocol):
         """Waits for the step. It is called once."""
 
 
+class OverlappedStep(PendingStep, Protocol):
+    """Once it has been told to `sample`, the next step may be submitted before its result is taken.
+
+    In that next step, the token -1 - n stands for the one that this step's nth request chooses.
+    """
+
+    def sample(self, adjustments: Mapping[int, LogitsAdjustment]) -> None:
+        """These take the place of the requests' own, by number. The last step's result must come first."""
+
+
 class Executor(Protocol):
     """Runs a model over a paged KV cache that it owns. Only one thread may use it."""
 
@@ -171,7 +183,8 @@ class Executor(Protocol):
     def submit(self, batch: StepBatch) -> PendingStep:
         """Starts a step, which writes the spans' keys and values into their pages and answers their requests.
 
-        It may return before the step has run. The result must be taken before the next step is submitted.
+        It may return before the step has run. Unless it `overlaps_steps`, the result must be taken before
+        the next step is submitted.
         """
 
     def check(self) -> None:

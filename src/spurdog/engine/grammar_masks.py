@@ -66,12 +66,14 @@ class GrammarState:
         """How many tokens come before that one."""
         self.missed = False
         """Whether the step in progress had to go on without the mask."""
+        self.is_slow = False
+        """Whether the mask is on the slow thread, so that no step should wait for it."""
         self._workers = workers
         self._matcher: GrammarMatcher | None = None
 
     def bitmask(self) -> NDArray[np.uint8] | None:
         """For the sampler."""
-        if not self.mask.done():
+        if not (self.mask.done() or self.is_slow):
             wait([self.mask], self._workers.grace_left())
         self.missed = self.missed or not self.mask.done() or self.mask.exception() is not None
         return None if self.missed else self.mask.result()
@@ -89,7 +91,9 @@ class GrammarState:
 
 
 class MaskWorkers:
-    def __init__(self) -> None:
+    def __init__(self, overlaps_steps: bool) -> None:
+        """If steps overlap, the sampler asks for its masks as the forward pass starts, not as it ends."""
+        self._grace_share = _GRACE_SHARE + overlaps_steps
         self._overlapped = ThreadPool("spurdog-masks", _THREADS)
         self._slow = ThreadPool("spurdog-slow-masks", 1, _lower_priority)
         self._grace = 0.0
@@ -100,10 +104,11 @@ class MaskWorkers:
 
         Those that would outlast a step take turns on one thread of low priority.
         """
-        self._grace, self._deadline = GRACE_SECONDS + _GRACE_SHARE * step_seconds, None
+        self._grace, self._deadline = GRACE_SECONDS + self._grace_share * step_seconds, None
+        is_slow = tokens[0][0].grammar.mask_seconds * len(tokens) > step_seconds + GRACE_SECONDS
         for state, _ in tokens:
-            state.mask, state.length = Future(), state.length + 1
-        if tokens[0][0].grammar.mask_seconds * len(tokens) <= step_seconds + GRACE_SECONDS:
+            state.mask, state.length, state.is_slow = Future(), state.length + 1, is_slow
+        if not is_slow:
             self._overlapped.submit(partial(_advance, tokens))
             return True
         for each in tokens:

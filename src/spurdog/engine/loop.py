@@ -1,4 +1,7 @@
-"""The step loop: take new requests from the inbox, schedule, run the model, and publish its tokens."""
+"""The step loop: take new requests from the inbox, schedule, run the model, and publish its tokens.
+
+If the executor overlaps steps, each is submitted before the tokens of the one before it are published.
+"""
 
 import logging
 import math
@@ -21,6 +24,7 @@ from spurdog.engine.latency import Latency
 from spurdog.engine.output.stream import Stream
 from spurdog.engine.output.waiters import Waiter, wake
 from spurdog.engine.request import RequestState
+from spurdog.engine.running_step import Answers, RunningStep
 from spurdog.engine.scheduled_step import ScheduledStep
 from spurdog.engine.scheduler import Scheduler
 from spurdog.engine.sequence import SequenceState
@@ -29,7 +33,6 @@ from spurdog.engine.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 30.0
-_Answers = dict[SequenceState, Sequence[SampledToken]]
 
 
 class Host(Protocol):
@@ -77,7 +80,10 @@ class Engine:
         self._held_up: dict[RequestState, None] = {}
         """The requests that wait for a grammar's mask or for their reader."""
         self._unbuilt_jobs = 0
-        self._masks = MaskWorkers()
+        self._masks = MaskWorkers(self._limits.overlaps_steps)
+        self._in_flight: RunningStep | None = None
+        """A step whose sequences have advanced, but whose tokens have yet to come back."""
+        self._finished_at = 0.0
         self._stepping = False
         self._error: SpurdogError | None = None
         self._stuck = False
@@ -251,7 +257,7 @@ class Engine:
             self._take_inbox()
             self._unblock()
             step = self._scheduler.schedule(self._executor.cost)
-            if not step.num_tokens:
+            if not (step.num_tokens or self._in_flight):
                 self._stepping = False
                 self._watchdog.disarm()
                 return
@@ -264,19 +270,52 @@ class Engine:
                 if self._error:
                     return
                 self._scheduler.plan_states(step)
-        started = time.perf_counter()
-        result = self._executor.submit(step.batch()).result()
-        seconds = time.perf_counter() - started
+        earlier, self._in_flight = self._in_flight, None
+        running = RunningStep(step, self._executor) if step.num_tokens else None
+        if earlier:
+            self._finish(earlier)
+        if running and self._limits.overlaps_steps:
+            running.sample()
+        if running and self._limits.overlaps_steps and not self._speculator and running.can_overlap:
+            self._advance_early(running)
+        elif running:
+            self._finish(running)
+        if not self._error:
+            self._host.call_soon(self._step_or_fail)
+
+    def _advance_early(self, running: RunningStep) -> None:
+        """Acts as if the step had run. Whatever reads or reuses its pages comes after it on the device."""
+        with self._lock:
+            if self._error:
+                return
+            self._in_flight, running.placeholders = running, {}
+            for sequence, count in running.step.num_tokens.items():
+                if not self._counts(sequence):
+                    continue
+                self._scheduler.advance(sequence, count, ())
+                if (number := running.outputs.get(sequence)) is not None:
+                    running.placeholders[sequence] = number
+                    sequence.tokens.append(-1 - number)
+                    if len(sequence.tokens) >= sequence.max_length:
+                        self._live[sequence.job.stream].release(sequence, self._scheduler)
+
+    def _finish(self, running: RunningStep) -> None:
+        result = running.result()
+        began, self._finished_at = max(running.started, self._finished_at), time.perf_counter()
         to_wake: list[Waiter] = []
         try:
             with self._lock:
                 if self._error:
                     return
                 self._steps += 1
-                answers = self._advance(step, result)
+                if running.placeholders is None:
+                    answers = self._advance(running.step, result)
+                else:
+                    answers = {sequence: result[sequence] for sequence in running.placeholders}
+                    for sequence in answers:
+                        sequence.tokens.pop()
                 self._publish(answers, to_wake)
-                self._prepare_next_step(answers, seconds)
-                self._host.call_soon(self._step_or_fail)
+                self._prepare_next_step(answers, self._finished_at - began)
         finally:
             wake(to_wake)
 
@@ -314,16 +353,24 @@ class Engine:
             self._cached_tokens += cached
             self._queue_time.add(time.perf_counter() - stream.arrived_at)
 
-    def _advance(self, step: ScheduledStep, result: StepResult) -> _Answers:
+    def _counts(self, sequence: SequenceState) -> bool:
+        """Whether its span is kept. It may have ended in the step before, or lacked its grammar's mask."""
+        if not sequence.page_tables:
+            return False
+        if (grammar := sequence.grammar) and grammar.missed:
+            grammar.missed = False
+            self._block(sequence)
+            return False
+        return True
+
+    def _advance(self, step: ScheduledStep, result: Answers) -> Answers:
         """Gives each span's answers, less those that followed a rejected draft token or lacked a mask."""
-        answers: _Answers = {}
+        answers: Answers = {}
         total = 0
-        for (sequence, count), sampled in zip(step.num_tokens.items(), result, strict=True):
-            if (grammar := sequence.grammar) and grammar.missed:
-                grammar.missed = False
-                self._block(sequence)
+        for sequence, count in step.num_tokens.items():
+            if not self._counts(sequence):
                 continue
-            drafts, accepted = step.drafts.get(sequence, ()), 0
+            sampled, drafts, accepted = result[sequence], step.drafts.get(sequence, ()), 0
             while accepted < len(drafts) and sampled[accepted].token == drafts[accepted]:
                 accepted += 1
             answers[sequence] = sampled[: accepted + 1] if drafts else sampled
@@ -333,7 +380,7 @@ class Engine:
             self._speculator.record_accepted(total)
         return answers
 
-    def _publish(self, answers: _Answers, to_wake: list[Waiter]) -> None:
+    def _publish(self, answers: Answers, to_wake: list[Waiter]) -> None:
         new_tokens: dict[Stream, list[tuple[int, SampledToken]]] = {}
         for sequence, sampled in answers.items():
             job: Job = sequence.job
@@ -351,7 +398,7 @@ class Engine:
                     self._token_gaps.add(now - stream.tokens_at)
                 stream.tokens_at = now
 
-    def _prepare_next_step(self, answers: _Answers, step_seconds: float) -> None:
+    def _prepare_next_step(self, answers: Answers, step_seconds: float) -> None:
         """Ends what has finished, starts the next masks, and blocks what must wait."""
         by_stream: dict[Stream, list[SequenceState]] = {}
         for sequence in answers:
@@ -394,6 +441,7 @@ class Engine:
 
     def _release(self) -> None:
         try:
+            self._in_flight = None
             self._executor.close()
             if self._speculator:
                 self._speculator.close()

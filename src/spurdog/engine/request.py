@@ -101,9 +101,12 @@ class RequestState:
     def end(self, job: Job, scheduler: Scheduler) -> None:
         self.jobs.pop(job, None)
         while job.sequences:
-            sequence = job.sequences.pop()
-            self.blocked.pop(sequence, None)
-            scheduler.remove(sequence)
+            self.release(job.sequences.pop(), scheduler)
+
+    def release(self, sequence: SequenceState, scheduler: Scheduler) -> None:
+        """It may be called again."""
+        self.blocked.pop(sequence, None)
+        scheduler.remove(sequence)
 
     def cancel_masks(self) -> None:
         if self.grammar:

@@ -261,6 +261,7 @@ class Scheduler:
             and end <= sequence.first_output
             and any(
                 other.num_computed < end <= len(other.tokens)
+                and other.tokens[end - 1] >= 0
                 and other.page_hash(index, size) == sequence.page_hash(index, size)
                 for other in self._older_than(sequence)
             )

@@ -61,7 +61,7 @@ class SequenceState:
     ) -> None:
         self.prompt = prompt
         self.tokens = prompt.tokens
-        """The prompt's own list, until `start`."""
+        """The prompt's own list, until `start`. The last may be negative, while a step is choosing it."""
         self.num_computed = 0
         """How many tokens have their keys and values in the KV cache."""
         self.page_tables: list[list[int]] = []
