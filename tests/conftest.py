@@ -6,7 +6,7 @@ from checkpoints import write_checkpoint
 from spurdog import ConfigError
 from spurdog.compiler.targets import gpu_target
 from spurdog.engine import grammar_masks
-from spurdog.runtime import executor
+from spurdog.runtime import bundles
 from spurdog.runtime.cost_model import CostModel
 from spurdog.runtime.devices.discovery import find_gpus, open_driver
 
@@ -31,7 +31,7 @@ class FixedCostModel(CostModel):
 def fixed_costs():
     """Steps are sized by the first estimate and wait for masks, so that no count of them needs a clock."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "CostModel", FixedCostModel)
+        patch.setattr(bundles, "CostModel", FixedCostModel)
         patch.setattr(grammar_masks, "GRACE_SECONDS", 300)
         yield
 

@@ -14,6 +14,8 @@ from spurdog.core.step import KvCacheGroup, ScoringSpec, Span, StepBatch
 from spurdog.runtime.devices.cpu import Cpu
 from spurdog.runtime.devices.gpu import Gpu
 from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.recorded.executor import RecordedExecutor
+from spurdog.runtime.devices.discovery import parse_device
 
 REFERENCE = np.load(Path(__file__).parent / "reference" / "logits.npz")
 TOKENS = REFERENCE["tokens"]
@@ -36,11 +38,13 @@ every_target = pytest.mark.parametrize(
 
 
 @contextmanager
-def running(bundle, threads=2, context=None):
-    device = Gpu("vulkan") if bundle.program.target == "vulkan" else Cpu(threads=threads)
+def running(bundle, threads=2, context=None, device=None):
+    device = device or (bundle.program.target == "vulkan" and "vulkan")
+    device = Gpu(*parse_device(device)) if device else Cpu(threads=threads)
+    kind = RecordedExecutor if bundle.program.interface.recording else BundleExecutor
     spec = bundle.model.spec
     groups = [KvCacheGroup(PAGES)] * len(spec.cache_groups)
-    executor = BundleExecutor(bundle, device, EngineConfig(), groups, context or spec.max_context, PAGES)
+    executor = kind(bundle, device, EngineConfig(), groups, context or spec.max_context, PAGES)
     try:
         yield executor
     finally:
@@ -89,13 +93,13 @@ def assert_like_reference(bundle, case, error, agreement):
     assert (found.argmax(1) == top[:, 0]).mean() > agreement
 
 
-def assert_batch_invariant(bundle, rounds=2):
+def assert_batch_invariant(bundle, rounds=2, device=None):
     """Whatever the chunks, the neighbours, the threads and the unused slots."""
     prompts, dice = [TOKENS, TOKENS[::-1][:170], TOKENS[50:90]], random.Random(0)
-    with running(bundle, threads=1) as executor:
+    with running(bundle, threads=1, device=device) as executor:
         solo = [all_logits(executor, prompt, chunk=128) for prompt in prompts]
     for threads in range(2, 2 + rounds):
-        with running(bundle, threads) as executor:
+        with running(bundle, threads, device=device) as executor:
             for pool in executor.pools:
                 pool.write(0, np.full(pool.size, 0xFF, np.uint8))  # NaN as a float of any width.
             shuffled = dice.sample(range(PAGES), PAGES)

@@ -45,11 +45,11 @@ def results(llm, texts=TEXTS, query=QUERY, **options):
     return np.array([document.score for document in ranking])
 
 
-def check_case(folder, **options):
+def check_case(folder, error_limit=0.003, **options):
     with LLM(folder, weights="bf16", **options) as llm:
         found, wanted = results(llm), expected(folder.name)
         error = np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
-        assert error.max() < 0.003
+        assert error.max() < error_limit
         for text, row in zip(TEXTS, found, strict=True):
             assert np.array_equal(results(llm, [text])[0], row)
 

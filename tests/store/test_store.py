@@ -24,7 +24,7 @@ from spurdog.store import entries
 from spurdog.store import prepare as store
 from spurdog.store.cache import ensure, locked
 from spurdog.store.manifest import read_manifest, write_manifest
-from spurdog.store.programs import source_digest
+from spurdog.store.sources import source_digest
 from spurdog.weights import packing
 
 PREPARE = "import sys; from spurdog.store.prepare import prepare; prepare(sys.argv[1])"

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import NamedTuple
 
 from spurdog.api.models import Model
 from spurdog.api.pooling import PoolingRequests
 from spurdog.api.sizing import PoolSizer, choose_context
 from spurdog.core.bundle import Bundle
-from spurdog.core.config import DEFAULT_MAX_QUEUE, EngineConfig
+from spurdog.core.config import DEFAULT_MAX_QUEUE, EngineConfig, TensorCoreConfig
 from spurdog.core.errors import ConfigError
 from spurdog.core.outputs import ModelInfo
 from spurdog.core.step import Executor, KvCacheGroup
@@ -50,8 +51,10 @@ def start(
         _check_device(device, config)
 
         # Measured first, since opening an export already reads its weights in.
-        available = device.memory - manager._reserved_memory()
+        available = min(device.memory - manager._reserved_memory(), device.free_memory)
         model = open_model(device)
+        if model.has_triton_kernels:
+            config = TensorCoreConfig(**asdict(config))
         context = choose_context(config.max_context, model.max_context)
         model.processor.context = context
         pooling = None
@@ -60,7 +63,8 @@ def start(
             pooling = PoolingRequests(model.processor, spec, model.pooling, longest, model.pair_template)
             if config.speculate == "on" and spec.is_encoder:
                 raise ConfigError(f"{model.name} is an encoder, so it can't speculate. Leave that out.")
-        spare, sizer = available - model.weight_bytes, PoolSizer(model, device, config, context)
+        fixed = model.weight_bytes + model.workspace_bytes(config, context)
+        spare, sizer = available - fixed, PoolSizer(model, device, config, context)
         pages = sizer.choose_pages(spare if config.sizes_the_pool else spare // manager._models_to_load)
         info = ModelInfo(
             name=model.name,
@@ -91,7 +95,7 @@ def start(
             speculator=_speculator(model, executor, device, config),
         )
         undo.callback(engine.close)
-        manager._register(engine, model.weight_bytes + info.kv_cache_bytes)
+        manager._register(engine, fixed + info.kv_cache_bytes)
         undo.pop_all()
     return Started(engine, model.processor, info, own_manager, worker, model.bundle, pooling)
 

@@ -1,5 +1,6 @@
 """Opens a bundle or a sharktank export as a `Model`, so that loading treats them alike."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from spurdog.api.rerankers import read_pooling
-from spurdog.compiler.targets import target_for
+from spurdog.compiler.targets import faster_kernels, target_for
 from spurdog.core.bundle import Bundle
 from spurdog.core.config import EngineConfig, check_count
 from spurdog.core.errors import ConfigError, ModelError
@@ -18,6 +19,7 @@ from spurdog.core.step import Executor, KvCacheGroup
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.devices.cpu import Cpu
 from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.recorded.executor import RecordedExecutor, workspace_bytes
 from spurdog.runtime.sharktank.executor import ExportExecutor
 from spurdog.runtime.sharktank.module import Module
 from spurdog.runtime.sharktank.parameters import Parameters
@@ -26,6 +28,8 @@ from spurdog.store.exports import prepare_export
 from spurdog.store.prepare import prepare
 from spurdog.text.chat.pairs import PairTemplate
 from spurdog.text.processor import TextProcessor
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,15 @@ class Model:
     whole_prompts: bool = False
     """Whether it is an encoder that takes each text in one step."""
 
+    @property
+    def has_triton_kernels(self) -> bool:
+        return bool(self.bundle and self.bundle.program.interface.recording)
+
+    def workspace_bytes(self, config: EngineConfig, context: int) -> int:
+        """Only that of Triton's kernels is large enough to count."""
+        own = workspace_bytes(self.bundle, config, context) if self.bundle and self.has_triton_kernels else 0
+        return own + (self.draft.workspace_bytes(EngineConfig(), context) if self.draft else 0)
+
 
 def open_bundle(
     model: str | Path,
@@ -65,9 +78,11 @@ def open_bundle(
     device: Device,
 ) -> Model:
     template = _template_file(chat_template)  # Checked before any download.
-    bundle = prepare(
-        model, weights, target_for(device.name, target, device.architecture), memory=device.memory
-    )
+    chosen = target_for(device.name, target, device.architecture, device.description)
+    bundle = prepare(model, weights, chosen, memory=device.free_memory)
+    if chosen and not (chosen.kernel_set or chosen.tiles):
+        if advice := faster_kernels(device.name, device.architecture, device.description):
+            _log.warning("%s", advice)
     spec, program = bundle.model.spec, bundle.program.interface
     name, size = max(bundle.model.parameter_sizes.items(), key=lambda parameter: parameter[1])
     device.check_size(f"This model's {name}", size, "Use a smaller model or another device.")
@@ -86,7 +101,7 @@ def open_bundle(
         sliding_windows=tuple(
             None if spec.whole_prompts else group.sliding_window for group in spec.cache_groups
         ),
-        executor=partial(BundleExecutor, bundle, device),
+        executor=partial(RecordedExecutor if program.recording else BundleExecutor, bundle, device),
         state_bytes=program.state_bytes,
         step_timeout=device.step_timeout,
         bundle=bundle,

@@ -16,6 +16,8 @@ ENCODER_BATCH_TOKENS = 2048
 """An encoder holds pages for one step only: a step's rows, and the unused end of each text's last page."""
 MEMORY_SHARE = 0.6
 """The most that a default pool may take of the memory that is free beside the weights."""
+GPU_MEMORY_SHARE = 0.85
+"""The same with Triton's kernels, whose pool grows until it holds a full context for every sequence."""
 WINDOW_SHARE = 1 / 12
 """The fewest pages that a sliding-window group gets, as a share of the first group's."""
 MIN_STATE_SLOTS, MAX_STATE_SLOTS, STATE_SLOT_TOKENS = 4, 64, 256
@@ -53,6 +55,9 @@ class PoolSizer:
             return 0
         if self.config.max_num_seqs:
             return 2 * self.config.max_num_seqs + MIN_STATE_SLOTS
+        if self.model.has_triton_kernels:  # They may take as much memory as the keys and values.
+            as_many = pages * sum(self.model.page_bytes) // self.model.state_bytes
+            return min(as_many, 2 * self.config.seqs_per_step) + MIN_STATE_SLOTS
         return min(max(pages * self.model.page_tokens // STATE_SLOT_TOKENS, MIN_STATE_SLOTS), MAX_STATE_SLOTS)
 
     def bytes_of(self, pages: int) -> int:
@@ -91,14 +96,22 @@ class PoolSizer:
         wanted = self.model.device_block_count or self._pages(
             self.context + ORDINARY_CHATS * ORDINARY_CHAT_TOKENS
         )
+        share = MEMORY_SHARE
+        if self.model.has_triton_kernels:
+            wanted, share = (
+                max(wanted, self.config.seqs_per_step * self._pages(self.context)),
+                GPU_MEMORY_SHARE,
+            )
         # The weights are mapped and can be paged out, so even a full machine gets room for one chat.
         least = self._most_pages(min(wanted, self._pages(min(self.context, ORDINARY_CHAT_TOKENS))))
-        return max(1, least, self._most_pages(wanted, int(spare * MEMORY_SHARE)))
+        return max(1, least, self._most_pages(wanted, int(spare * share)))
 
     def _window_pages(self, window: int, pages: int) -> int:
         """A step's tokens, and a window for each sequence that should be able to run at once."""
         config, each = self.config, self._pages(window) + 2
-        if not config.sizes_the_pool:
+        if self.model.has_triton_kernels and not config.sizes_the_pool:
+            held = each * config.seqs_per_step
+        elif not config.sizes_the_pool:
             held = each + ORDINARY_CHATS * min(each, self._pages(ORDINARY_CHAT_TOKENS))
             held = max(held, (config.max_num_seqs or 0) * each)
         else:

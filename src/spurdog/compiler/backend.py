@@ -25,6 +25,11 @@ Input = TypeVar("Input")
 """A backend's handle on activations that are ready for a matmul."""
 Output = TypeVar("Output")
 """Its handle on a matmul's result. It may put the matmul off, to fuse it with the op that takes this."""
+ALL_FEATURES = frozenset(
+    {"attention", "latent_attention", "mlp", "experts", "parallel", "per_layer", "pooling"}
+    | {"short_conv", "gated_delta_net", "mamba2"}
+)
+"""Those that every backend has so far."""
 
 
 @dataclass(frozen=True)

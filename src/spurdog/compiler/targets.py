@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -15,8 +15,11 @@ from spurdog.compiler.backend import Backend
 from spurdog.compiler.backends.cpu.backend import CpuBackend
 from spurdog.compiler.backends.cpu.kernel_sets import Avx2, Avx512Vnni, AvxVnni, KernelSet, Neon, Tuning
 from spurdog.compiler.backends.portable_gpu.backend import PortableGpuBackend
+from spurdog.compiler.backends.triton_gpu.backend import TritonBackend
+from spurdog.compiler.backends.triton_gpu.tiles import SHARED_KIB, Tiles
 from spurdog.core.errors import ConfigError
 from spurdog.core.layouts import PackedModel
+from spurdog.core.recording import triton_version
 
 _GPU_FLAGS = {
     "vulkan": "--iree-vulkan-target={}",
@@ -26,6 +29,8 @@ _GPU_FLAGS = {
 }
 # These drivers finish compiling for their own GPU, so one program for the oldest suits them all.
 _OLDEST = {"vulkan": "vp_android_baseline_2022", "cuda": "sm_60", "metal": ""}
+_ARCHITECTURES = {"cuda": ("sm_[0-9]+", "sm_90"), "hip": ("gfx[0-9a-f]+", "gfx1100")}
+_GPU_EXTRA = "the extra \"gpu\" (pip install 'spurdog[gpu]')"
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,16 @@ class Target:
     driver: str = "local"
     kernel_set: KernelSet | None = None
     """A CPU's."""
+    tiles: Tiles | None = None
+    """Those of Triton's kernels."""
+    card: str = ""
+    """The GPU's name, if it is at hand, under which tuned tiles are kept."""
 
     @property
     def compiler_flags(self) -> list[str]:
+        if self.tiles:  # The module names its own device, and each of its kernels is a whole binary.
+            amd = [_GPU_FLAGS["hip"].format(self.processor)] * (self.driver == "hip")
+            return ["--iree-hal-link-executables=false", *amd]
         if self.driver in _GPU_FLAGS:
             return [f"--iree-hal-target-device={self.driver}", _GPU_FLAGS[self.driver].format(self.processor)]
         # Without this hint, LLVM splits each 16-bit dot product into two instructions.
@@ -115,22 +127,53 @@ def host_target() -> Target:
 
 def gpu_target(driver: str, asked: str | None, found: str | None) -> Target:
     """`asked` is the user's target, and `found` is the architecture of the GPU, if it is at hand."""
-    if driver in _OLDEST:
-        if asked is not None:
+    architecture = found if asked in (None, PORTABLE.name) else asked
+    if driver not in _ARCHITECTURES:
+        if asked not in (None, PORTABLE.name):
             raise ConfigError(f"One {driver} program suits every GPU, so it takes no target. Leave it out.")
         return Target(driver, PortableGpuBackend, _OLDEST[driver], driver=driver)
-    architecture = found if asked is None else asked
-    if not isinstance(architecture, str) or not re.fullmatch("gfx[0-9a-f]+", architecture):
-        raise ConfigError("A hip program suits one AMD architecture. Give it as the target, such as gfx1100.")
+    pattern, example = _ARCHITECTURES[driver]
+    if (architecture is not None or driver == "hip") and not re.fullmatch(pattern, str(architecture)):
+        raise ConfigError(
+            f"A {driver} program suits one architecture. Give it as the target, such as {example}."
+        )
     if found not in (None, architecture):
         raise ConfigError(f"The target is {architecture} but this GPU is {found}. Leave the target out.")
-    return Target(f"hip-{architecture}", PortableGpuBackend, architecture, driver=driver)
+    if architecture in SHARED_KIB and asked != PORTABLE.name and triton_version():
+        return triton_target(driver, Tiles(architecture))
+    if driver == "hip":
+        return Target(f"hip-{architecture}", PortableGpuBackend, str(architecture), driver=driver)
+    if asked not in (None, PORTABLE.name):
+        known = ", ".join(name for name in SHARED_KIB if name.startswith("sm_"))
+        cause = f"need {_GPU_EXTRA}" if asked in SHARED_KIB else f"don't exist. There are some for {known}"
+        raise ConfigError(f"Kernels for {asked} {cause}. Without a target, portable ones suit every GPU.")
+    return Target(driver, PortableGpuBackend, _OLDEST[driver], driver=driver)
 
 
-def target_for(driver: str, asked: str | None, found: str | None) -> Target | None:
+def triton_target(driver: str, tiles: Tiles) -> Target:
+    name = tiles.architecture
+    return Target(f"triton-{name}", partial(TritonBackend, tiles), name, driver=driver, tiles=tiles)
+
+
+def faster_kernels(driver: str, architecture: str | None, description: str) -> str | None:
+    """What to tell a user whose GPU runs the portable kernels."""
+    if driver == "metal":
+        way = "The device 'cpu' may be faster"
+    elif driver == "vulkan":
+        way = f"On an NVIDIA or AMD card, the device 'cuda' or 'hip' with {_GPU_EXTRA} is faster"
+    elif architecture not in SHARED_KIB:
+        way = f"The faster ones don't support {architecture or 'it'}"
+    elif triton_version():
+        return None  # They were asked for.
+    else:
+        way = f"For faster ones, install {_GPU_EXTRA}"
+    return f"{description} runs the portable kernels, which use no tensor cores. {way}."
+
+
+def target_for(driver: str, asked: str | None, found: str | None, card: str = "") -> Target | None:
     """For a device that is at hand. It is None if the choice of a CPU's kernel set is left to the bundle."""
     if driver in _GPU_FLAGS:
-        return gpu_target(driver, asked, found)
+        return replace(gpu_target(driver, asked, found), card=card)
     return None if asked is None else target_named(asked, to_run=True)
 
 

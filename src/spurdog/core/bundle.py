@@ -12,12 +12,28 @@ MAX_WORKERS = 64
 
 
 @dataclass(frozen=True)
+class RecordingInterface:
+    """The sizes that are particular to a program of Triton kernels. `core.recording` has the rest."""
+
+    tile_rows: tuple[int, ...]
+    """For each cache group."""
+    segment_tokens: int
+    segment_bytes: int
+    """Of "partials", for each segment."""
+    scratch_bytes: int
+    """For each output."""
+    choices: tuple[str, ...] = ()
+    """If it was built for tuning: the kernels whose tiles `record_forward` takes, after its counts."""
+
+
+@dataclass(frozen=True)
 class ProgramInterface:
     """What a program's caller must know.
 
-    It exports `step(plan, work, *pools, logits, rows, outputs, tiles, spans, workers, context)`: i32
-    buffers, which it updates in place, and six i32 counts, the last being the context limit. There is a pool
-    for each cache group, and then one of state slots if the model has recurrent layers. `plan` holds:
+    Unless it has a `recording`, it exports `step(plan, work, *pools, logits, rows, outputs, tiles, spans,
+    workers, context)`: i32 buffers, which it updates in place, and six i32 counts, the last being the context
+    limit. There is a pool for each cache group, and then one of state slots if the model has recurrent
+    layers. `plan` holds:
 
     - for each row: its token, its position, for each group the page that takes its key and value, and the
       slot that takes the state after it;
@@ -48,6 +64,7 @@ class ProgramInterface:
     samples: bool
     state_bytes: int = 0
     """Of one slot, which has the state of all the recurrent layers."""
+    recording: RecordingInterface | None = None
 
 
 @dataclass(frozen=True)

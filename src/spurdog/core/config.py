@@ -6,7 +6,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from spurdog.core.errors import ConfigError
 
@@ -33,21 +33,24 @@ def _count(
 class EngineConfig:
     """None leaves a setting to its default, which may depend on the model and the device."""
 
+    default_tokens: ClassVar[int] = DEFAULT_MAX_NUM_BATCHED_TOKENS
+    default_seqs: ClassVar[int] = DEFAULT_MAX_NUM_SEQS
+
     device: str | None = None
     threads: int | None = _count("The CPU's threads.  [default: one a core]")
     kv_cache_tokens: int | None = _count(
-        "The KV cache's size.  [default: a full context and 16 chats, where memory allows]"
+        "The KV cache's size.  [default: a full context and 16 chats, or with Triton most of the free memory]"
     )
     device_block_count: int | None = _count(
         "The KV cache's size in pages, in place of --kv-cache-tokens.", alias="--device_block_count"
     )
     max_context: int | None = _count("The most tokens of prompt plus reply.  [default: the model's]", least=2)
     max_num_batched_tokens: int | None = _count(
-        f"The tokens in a full step.  [default: about 0.1 s' worth, up to {DEFAULT_MAX_NUM_BATCHED_TOKENS}]",
+        "The tokens in a full step.  [default: about 0.1 s' worth, up to 512, or 2048 with Triton]",
         most=32_768,
     )
     max_num_seqs: int | None = _count(
-        f"The most sequences that run at once.  [default: {DEFAULT_MAX_NUM_SEQS}]", most=4096
+        "The most sequences that run at once.  [default: 128, or 256 with Triton]", most=4096
     )
     prefix_caching: bool = field(default=True, metadata={"help": "Stops prompts from reusing cached pages."})
     max_queue: int | None = _count()
@@ -85,8 +88,15 @@ class EngineConfig:
 
     @property
     def seqs_per_step(self) -> int:
-        return self.max_num_seqs or min(DEFAULT_MAX_NUM_SEQS, self.tokens_per_step)
+        return self.max_num_seqs or min(self.default_seqs, self.tokens_per_step)
 
     @property
     def tokens_per_step(self) -> int:
-        return self.max_num_batched_tokens or max(DEFAULT_MAX_NUM_BATCHED_TOKENS, self.max_num_seqs or 0)
+        return self.max_num_batched_tokens or max(self.default_tokens, self.max_num_seqs or 0)
+
+
+class TensorCoreConfig(EngineConfig):
+    """The same settings, with the larger steps that Triton's kernels need to fill a GPU."""
+
+    __slots__ = ()
+    default_tokens, default_seqs = 2048, 256

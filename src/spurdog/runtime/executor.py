@@ -1,6 +1,5 @@
 """Runs a bundle's `step` function."""
 
-import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,22 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.bundle import PARAMETER_SCOPE, Bundle
-from spurdog.core.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
+from spurdog.core.config import EngineConfig
 from spurdog.core.cost import StepCost
-from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.spec import Pooler
-from spurdog.core.step import Capabilities, KvCacheGroup, PoolerOutput, SampledToken, StepBatch, StepResult
-from spurdog.runtime.cost_model import CostModel
+from spurdog.core.step import KvCacheGroup, StepBatch, StepResult
+from spurdog.runtime.bundles import capabilities_of, cost_model_of, loading_error
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.mapped_files import MappedFiles
 from spurdog.runtime.plan import max_plan_words, write_plan
 from spurdog.runtime.pooler import HostPooler
 from spurdog.runtime.sampling import answer, program_request
 
-_STEP_SECONDS = 0.1
-"""A step this long keeps streams smooth, and ends a dropped request promptly."""
-_LONGEST_STEP_SECONDS = 5.0
-"""With `max_num_batched_tokens`, steps are sized by tokens. This only keeps them far from the watchdog."""
 _GREEDY = bytes(24)
 
 
@@ -44,30 +38,8 @@ class BundleExecutor:
     ) -> None:
         spec, program = bundle.model.spec, bundle.program.interface
         self._spec, self._program, self._device = spec, program, device
-        if spec.whole_prompts and (config.max_num_batched_tokens or max_context) < max_context:
-            raise ConfigError(
-                f"An encoder takes each text in one step, so max_num_batched_tokens must be at least its "
-                f"context of {max_context:,}. Raise it, or lower max_context."
-            )
-        limits = self.capabilities = Capabilities(
-            vocab_size=spec.vocab_size * (spec.embedding.token_types or 1),
-            max_context=max_context,
-            page_tokens=program.page_tokens,
-            cache_groups=tuple(groups),
-            max_num_batched_tokens=max(config.tokens_per_step, max_context * spec.whole_prompts),
-            max_num_seqs=config.seqs_per_step,
-            # Prompt logprobs and draft tokens need outputs too, however few the sequences.
-            max_outputs=max(config.seqs_per_step, DEFAULT_MAX_NUM_SEQS),
-            whole_prompts=spec.whole_prompts,
-            can_verify_drafts=not spec.is_encoder,
-            state_slots=max(2, state_slots) if program.state_bytes else 0,
-        )
-        self._cost_model = CostModel(
-            bundle.model,
-            program.products_per_second * device.relative_speed,
-            device.bytes_per_second,
-            _LONGEST_STEP_SECONDS if config.max_num_batched_tokens else _STEP_SECONDS,
-        )
+        limits = self.capabilities = capabilities_of(bundle, config, groups, max_context, state_slots)
+        self._cost_model = cost_model_of(bundle, device, config)
         rows, outputs = limits.max_num_batched_tokens, limits.max_outputs
         self._plan = device.allocate(
             4 * max_plan_words(program, rows, outputs, limits.max_num_seqs, max_context)
@@ -120,11 +92,7 @@ class BundleExecutor:
             self._context = rt.VmContext(instance, [parameters, hal, module])
         except (OSError, RuntimeError, ValueError, IndexError) as error:
             self.close()
-            cause = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"Can't load {bundle.weights} on {self._device.description} ({cause}). If its memory is "
-                "full, use a smaller cache or int4 weights. Otherwise remove that folder and compile again."
-            ) from error
+            raise loading_error(bundle, self._device, error) from error
         self._function = module.lookup_function("step")
 
     def _sample(self, batch: StepBatch) -> StepResult:
@@ -153,10 +121,7 @@ class BundleExecutor:
 
     def _pool(self, batch: StepBatch) -> StepResult:
         assert self._pooler
-        answers = (
-            SampledToken(0, 0.0 if np.isfinite(vector).all() else math.nan, pooled=PoolerOutput(vector))
-            for vector in map(self._pooler, self._forward(batch))
-        )
+        answers = map(self._pooler.answer, self._forward(batch))
         return [list(islice(answers, len(span.requests))) for span in batch.spans]
 
     def _forward(self, batch: StepBatch) -> NDArray[np.float32]:

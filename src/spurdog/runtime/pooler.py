@@ -11,6 +11,7 @@ from spurdog.core.parameters import Axis
 from spurdog.core.pooling import read_pooling_config
 from spurdog.core.spec import Dense, DenseActivation, Pooler
 from spurdog.core.spec.pooler import dense_role
+from spurdog.core.step import PoolerOutput, SampledToken
 from spurdog.weights import archive
 
 Floats = NDArray[np.float32]
@@ -49,7 +50,11 @@ class HostPooler:
             for each in head.parameters(self._size)
         }
 
-    def __call__(self, row: Floats) -> Floats:
+    def answer(self, row: Floats) -> SampledToken:
+        vector = self._vector(row)
+        return SampledToken(0, 0.0 if np.isfinite(vector).all() else math.nan, pooled=PoolerOutput(vector))
+
+    def _vector(self, row: Floats) -> Floats:
         """A text's embedding or its score's logits, from its row of the program's output."""
         vector = row[self._start : self._start + self._size].copy()
         with np.errstate(all="ignore"):  # The caller reports a result that is not finite.

@@ -22,7 +22,7 @@ _BLOCK = 256
 _GROUPS = 1024
 _MASK = 2**64 - 1
 # Below this range sampling is greedy, and above it uniform. Outside it f32 could overflow.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-20, 1e20
+_MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20
 # exp(-80) is far too small ever to be drawn. Much lower are the denormals, which are slow.
 _FLOOR = -80.0
 _LARGEST = 1e30
@@ -61,7 +61,7 @@ def answer(
             logits = logits[: request.vocab_size]
             if best >= request.vocab_size:
                 best = int(logits.argmax())
-        greedy = request.temperature < _MIN_TEMPERATURE or request.top_k == 1 or request.top_p == 0
+        greedy = is_greedy(request)
         adjusted = logits
         if request.adjustment and not (
             greedy and _only_masks(request.adjustment) and _allows(request.adjustment, best)
@@ -80,6 +80,10 @@ def answer(
     )
 
 
+def is_greedy(request: SamplingSpec) -> bool:
+    return request.temperature < _MIN_TEMPERATURE or request.top_k == 1 or request.top_p == 0
+
+
 def program_request(request: RowRequest) -> bytes | None:
     """The request as a program's sampler reads it, if that can serve it. That depends on nothing else."""
     if (
@@ -94,7 +98,7 @@ def program_request(request: RowRequest) -> bytes | None:
         _only_masks(request.adjustment) and request.top_p == 1 and not request.min_p
     ):
         return None
-    logit_scale = math.log2(math.e) / min(request.temperature, _MAX_TEMPERATURE)
+    logit_scale = math.log2(math.e) / min(request.temperature, MAX_TEMPERATURE)
     return (
         struct.pack("<3fi", logit_scale, request.top_p, request.min_p, request.vocab_size)
         + _digest(request.key, 0)[:8]
@@ -152,7 +156,7 @@ def _draw_from_nucleus(spec: SamplingSpec, logits: Row, peak: float) -> int:
     Both keep the likeliest tokens, so a rejection also rules out every token that is no likelier. That
     halves what is left, on average, and the best token always passes. Tokens that tie are kept together.
     """
-    temperature = min(spec.temperature, _MAX_TEMPERATURE)
+    temperature = min(spec.temperature, MAX_TEMPERATURE)
     weights = np.empty(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
     weights[len(logits) :] = 0
     row, blocks = weights[: len(logits)], weights.reshape(-1, _BLOCK)

@@ -1,13 +1,9 @@
 """Finds or builds a model's program. It is cached apart from the weights, so new kernels cost seconds."""
 
-import functools
-import hashlib
 import json
 import platform
-from collections.abc import Iterator
 from dataclasses import asdict, replace
-from importlib import metadata, resources
-from importlib.resources.abc import Traversable
+from importlib import metadata
 from pathlib import Path
 
 from spurdog.compiler.build import compile_program
@@ -15,14 +11,17 @@ from spurdog.compiler.targets import Target
 from spurdog.core.bundle import MANIFEST, PROGRAM, Program
 from spurdog.core.layouts import PackedModel
 from spurdog.core.progress import progress
+from spurdog.core.recording import triton_version
 from spurdog.store import cache
 from spurdog.store.checksums import checksum
 from spurdog.store.manifest import layout_fields, read_program, spec_fields
+from spurdog.store.sources import compiler_digest
+from spurdog.store.tuned import with_tuned_tiles
 
 
 def program_for(model: PackedModel, target: Target, bundle: Path) -> tuple[Program, Path]:
     """The bundle's own program if it suits this machine and this version, else one from the cache."""
-    iree_version = metadata.version("iree-base-runtime")
+    iree_version, target = metadata.version("iree-base-runtime"), with_tuned_tiles(model, target)
     key = cache.key_of(
         spec_fields(model.spec),
         layout_fields(model),
@@ -30,7 +29,8 @@ def program_for(model: PackedModel, target: Target, bundle: Path) -> tuple[Progr
         target.compiler_flags,
         target.machine or platform.machine(),
         iree_version,
-        _compiler_digest(),
+        compiler_digest(),
+        *([asdict(target.tiles), triton_version()] if target.tiles else []),
     )
     if program := _recorded(bundle, key):
         return program, bundle / PROGRAM
@@ -62,21 +62,3 @@ def _recorded(folder: Path, key: str) -> Program | None:
 
 def _sealed(program: Program) -> Program:
     return replace(program, record_checksum=cache.key_of(asdict(replace(program, record_checksum=""))))
-
-
-@functools.cache
-def _compiler_digest() -> str:
-    """Covers all that the compiler may import, so no change to a kernel leaves a stale program in use."""
-    package = resources.files("spurdog")
-    return source_digest(*(package / name for name in ("compiler", "core")))
-
-
-def source_digest(*folders: Traversable) -> str:
-    def sources(folder: Traversable) -> Iterator[bytes]:
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-            if entry.is_dir():
-                yield from sources(entry)
-            elif entry.name.endswith(".py"):
-                yield entry.read_bytes()
-
-    return hashlib.sha256(b"\0".join(text for folder in folders for text in sources(folder))).hexdigest()

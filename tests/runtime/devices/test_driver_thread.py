@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from fake_cuda import build_driver
 
 from spurdog import ClosedError, PagedCache, SystemManager
 from spurdog.runtime.devices import gpu
@@ -25,12 +26,13 @@ def use_cache(fiber):
     print(cache.read(0).shape)
 
 with spurdog.SystemManager("cuda") as manager:
-    with spurdog.LLM(sys.argv[1], manager=manager) as llm:
+    with spurdog.LLM(sys.argv[1], manager=manager, target="portable") as llm:
         print(len(llm.generate("Hello", max_tokens=3, num_beams=2).token_ids))
     fiber = manager.create_fiber(manager.create_worker("cache"))
     fiber.worker.call(use_cache, fiber).result()
     left_open = spurdog.PagedCache(fiber, pages=2, page_shape=(4,))
-print(len(spurdog.LLM(sys.argv[1], device="cuda").generate("Hello", max_tokens=3).token_ids))
+llm = spurdog.LLM(sys.argv[1], device="cuda", target="portable")
+print(len(llm.generate("Hello", max_tokens=3).token_ids))
 """
 WRONG_THREAD = """
 import concurrent.futures, iree.runtime as rt
@@ -42,11 +44,7 @@ concurrent.futures.ThreadPoolExecutor().submit(hal.allocator.allocate_buffer, *a
 
 @pytest.fixture(scope="module")
 def on_fake_cuda(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("the stand-in for CUDA's driver needs Linux and a C compiler")
-    folder, source = tmp_path_factory.mktemp("cuda"), Path(__file__).with_name("fake_cuda.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-w", source, "-o", folder / "libcuda.so.1"], check=True)
-    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    folder = build_driver(tmp_path_factory.mktemp("cuda"))
 
     def run(code, *arguments):
         env = os.environ | {"LD_LIBRARY_PATH": str(folder)}

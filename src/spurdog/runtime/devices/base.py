@@ -42,7 +42,7 @@ class Device(ABC):
     number: int | None = None
     """Which of its driver's GPUs it is."""
     architecture: str | None = None
-    """Set only if a program must be compiled for it."""
+    """Under CUDA and HIP."""
     max_buffer_bytes: int
     allocates_lazily: bool
     """Whether a buffer costs memory only as it is written."""
@@ -58,6 +58,11 @@ class Device(ABC):
     @abstractmethod
     def memory(self) -> int:
         """The bytes that a model may take."""
+
+    @property
+    def free_memory(self) -> int:
+        """What is left of that beside other processes and the models that are open, if that is known."""
+        return self.memory
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:

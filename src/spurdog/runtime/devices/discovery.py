@@ -4,14 +4,17 @@ import ctypes
 import re
 import struct
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import iree.runtime as rt
 
 from spurdog.core.errors import ConfigError
+from spurdog.core.recording import triton_version
+from spurdog.runtime.devices.vendors import describe_cuda, lacks_cuda_link
 
-CPU = "local-task"
+CPU, AUTO = "local-task", "auto"
 _NEEDS = {
     "vulkan": "a Vulkan 1.3 driver for the GPU",
     "cuda": "NVIDIA's driver",
@@ -19,6 +22,7 @@ _NEEDS = {
     "metal": "iree-base-runtime on a Mac",
 }
 GPU_DRIVERS = tuple(_NEEDS)
+_BY_PREFERENCE = ("cuda", "hip", "metal", "vulkan")
 _SPIRV_BYTES = 2**32 - 4  # Its indices have 32 bits.
 _LEAST_VULKAN_RANGE = 2**27
 
@@ -31,7 +35,7 @@ class GpuInfo:
     kind: str
     """As Vulkan says: "discrete_gpu", "cpu" and so on. Other drivers don't."""
     architecture: str | None
-    """An AMD GPU's under HIP. The other drivers compile for their own GPU as they load a program."""
+    """Under CUDA and HIP, such as "sm_90" or "gfx942"."""
     memory: int | None
     largest_buffer: int
 
@@ -44,18 +48,28 @@ def parse_device(name: str) -> tuple[str, int | None]:
     """The driver, and the GPU's number if it is given, as in "cuda:1"."""
     if name in ("cpu", CPU):
         return CPU, None
+    if name == AUTO:
+        return next(((driver, gpu.number) for driver, gpu in real_gpus()), (CPU, None))
     if isinstance(name, str) and (match := re.fullmatch(f"({'|'.join(GPU_DRIVERS)})(?::([0-9]+))?", name)):
         return match[1], int(match[2]) if match[2] else None
     raise ConfigError(
         f"The device {name!r} is not supported. Use 'cpu' (also called 'local-task'), 'vulkan', 'cuda', "
-        "'hip' or 'metal', or a numbered GPU such as 'cuda:1'."
+        "'hip', 'metal' or 'auto', or a numbered GPU such as 'cuda:1'."
     )
 
 
 def open_driver(name: str) -> Any:
+    if name == "cuda" and name in rt.query_available_drivers():
+        # Triton's steps are recorded once, as CUDA graphs. The portable kernels' are new each time.
+        rt.flags.parse_flags(f"--cuda_use_streams={'false' if triton_version() else 'true'}")
     try:
         return rt._binding.create_hal_driver(name)
     except (RuntimeError, ValueError) as error:
+        if name == "cuda" and lacks_cuda_link():
+            raise ConfigError(
+                "NVIDIA's driver is here as libcuda.so.1, but IREE opens it as libcuda.so. Make a link of "
+                "that name to it, in a folder on LD_LIBRARY_PATH. `ldconfig -p` shows where it is."
+            ) from error
         raise _missing(name, "its driver can't be loaded") from error
 
 
@@ -75,11 +89,25 @@ def choose_gpu(name: str, driver: Any, number: int | None) -> GpuInfo:
     """By default the first, preferring a card to an integrated GPU, and either to software."""
     gpus = find_gpus(name, driver)
     if number is None:
-        return min(gpus, key=lambda gpu: (gpu.software, not gpu.kind.startswith("discrete")))
+        return min(gpus, key=_preference)
     if number >= len(gpus):
         found = ", ".join(f"{name}:{gpu.number} ({gpu.name})" for gpu in gpus)
         raise ConfigError(f"There is no device {name}:{number}. Use one of: {found}.")
     return gpus[number]
+
+
+def real_gpus(drivers: Sequence[str] = _BY_PREFERENCE) -> Iterator[tuple[str, GpuInfo]]:
+    """Each driver's GPUs but for software ones, cards first. One GPU may appear under two drivers."""
+    for name in drivers:
+        try:
+            gpus = find_gpus(name, open_driver(name))
+        except ConfigError:
+            continue
+        yield from ((name, gpu) for gpu in sorted(gpus, key=_preference) if not gpu.software)
+
+
+def _preference(gpu: GpuInfo) -> tuple[bool, bool]:
+    return gpu.software, not gpu.kind.startswith("discrete")
 
 
 def _missing(name: str, cause: str) -> ConfigError:
@@ -97,28 +125,16 @@ def _describe(driver: str, number: int, listed: dict[str, Any], report: str) -> 
     heaps = re.findall(r"\] size=(\d+) flags=(0x\w+)", report)
     sizes = [int(size) for size, flags in heaps if int(flags, 16) & 1]  # The device's own.
     sizes += [int(size) << 20 for size in re.findall(r"memory-total-global-memory-size: (\d+) MB", report)]
+    architecture = field("gpu-arch-name").partition(":")[0] or None
     if driver == "cuda":
-        sizes += _cuda_memory(number)
+        memory, architecture = describe_cuda(number)
+        sizes += [memory] if memory else []
     largest = sys.maxsize if driver in ("cuda", "hip") else _SPIRV_BYTES
     if driver == "vulkan":
         largest = min(largest, _vulkan_ranges().get(name, _LEAST_VULKAN_RANGE))
-    architecture = field("gpu-arch-name").partition(":")[0] or None
     return GpuInfo(
         number, listed["device_id"], name, field("type"), architecture, max(sizes, default=None), largest
     )
-
-
-def _cuda_memory(number: int) -> list[int]:
-    """Its size in bytes, which IREE doesn't report, or nothing."""
-    try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return []
-    device, size = ctypes.c_int(), ctypes.c_size_t()
-    failed = cuda.cuDeviceGet(ctypes.byref(device), number) or cuda.cuDeviceTotalMem_v2(
-        ctypes.byref(size), device
-    )
-    return [] if failed else [size.value]
 
 
 def _vulkan_ranges() -> dict[str, int]:

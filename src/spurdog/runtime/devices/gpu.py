@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.errors import ConfigError
+from spurdog.runtime.devices import vendors
 from spurdog.runtime.devices.base import Device, T
 from spurdog.runtime.devices.cpu import available_memory
 from spurdog.runtime.devices.discovery import choose_gpu, open_driver
@@ -54,10 +55,14 @@ class Gpu(Device):
 
     @property
     def memory(self) -> int:
-        """The drivers don't say how much of it is in use."""
         if self._info.memory is None:  # Apple's GPUs share the host's.
             return available_memory()
         return int(self._info.memory * _USABLE_SHARE)
+
+    @property
+    def free_memory(self) -> int:
+        free = self.submit(lambda: vendors.free_memory(self.name)).result()
+        return self.memory if free is None else min(self.memory, int(free * _USABLE_SHARE))
 
     def allocate(self, size: int) -> "GpuBuffer":
         self.check_size("A buffer", size, "Use a smaller cache or model.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Concatenate, ParamSpec, TypeVar
 
-from spurdog.compiler.backend import Backend, NextInput, NormWeights, ResidualAdd
+from spurdog.compiler.backend import ALL_FEATURES, Backend, NextInput, NormWeights, ResidualAdd
 from spurdog.compiler.backends.common import recurrent, row_ops
 from spurdog.compiler.backends.common.group_kernel import GroupKernel, NewKernel
 from spurdog.compiler.backends.common.plan import PAGE, CacheLayout, rope_tables
@@ -26,10 +26,7 @@ Pending = TypeVar("Pending")
 class StepProgram(Backend[Activations, Pending | Floats]):
     """It has the ops that are written as group kernels. A backend adds those that are worth tuning."""
 
-    features = frozenset(
-        {"attention", "latent_attention", "mlp", "experts", "parallel", "per_layer", "pooling"}
-        | {"short_conv", "gated_delta_net", "mamba2"}
-    )
+    features = ALL_FEATURES
     layouts = frozenset(LAYOUTS.values())
     _workspace: BaseWorkspace
 

@@ -1,0 +1,1 @@
+"""Tensor-core kernels for NVIDIA and AMD, which Triton compiles ahead of time."""

@@ -1,0 +1,82 @@
+"""A program while it is being built: its buffers, and the commands of a step so far."""
+
+from dataclasses import dataclass, replace
+
+from spurdog.compiler.backends.triton_gpu.launch import Address, Command, Size, Symbol, power_of_two
+from spurdog.compiler.backends.triton_gpu.tiles import Tile, Tiles
+from spurdog.core.layouts import PackedModel
+from spurdog.core.parameters import qualified
+from spurdog.core.recording import forward_counts, plan_offsets, row_words, weight_offsets
+
+_ALIGNMENT = 256
+_BLOCK_VALUES = 1024
+
+
+@dataclass(frozen=True)
+class Floats:
+    """f32 values for each row. They are the sum of `parts` such arrays, which follow one another."""
+
+    address: Address
+    size: int
+    stride: int
+    parts: Size = 1
+    most_parts: int = 1
+
+    def columns(self, start: int, size: int) -> "Floats":
+        return replace(self, address=self.address.plus(4 * start), size=size)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """bf16 values for each row, as a matmul reads them."""
+
+    address: Address
+    size: int
+    rotated: bool
+
+
+class Program:
+    def __init__(self, model: PackedModel, tiles: Tiles) -> None:
+        self.model, self.spec, self.tiles = model, model.spec, tiles
+        groups = len(model.spec.cache_groups)
+        self.counts = {name: Symbol(name) for name in forward_counts(groups)}
+        self.rows, self.row_words = self.counts["rows"], row_words(groups)
+        self.commands: list[tuple[Command, ...]] = []
+        self.tunable: dict[str, list[Tile]] = {}
+        """The default tiles of each kernel that has a choice."""
+        self.work_bytes = 0
+        """For each row."""
+        self._sections: dict[tuple[str, int], int] = {}
+        self._weights, self._plan = weight_offsets(model), plan_offsets(self.counts, groups)
+
+    def run(self, *commands: Command) -> None:
+        """One op's. Layers whose ops differ only in their addresses share the code that records them."""
+        self.commands.append(commands)
+
+    def choices(self, name: str, default: list[Tile], rows: Symbol) -> list[tuple[Tile, Size]]:
+        return self.tiles.choices(name, self.tunable.setdefault(name, default), rows)
+
+    def weight(self, role: str | None, layer: int | None = None) -> Address:
+        """If the model has no such parameter, the kernel's constants must leave it unread."""
+        return Address("weights", self._weights.get(qualified(role or "", layer), 0))
+
+    def plan(self, part: str) -> Address:
+        return Address("plan", self._plan[part] * 4)
+
+    def section(self, name: str, row_bytes: int) -> Address:
+        """Room in the workspace. Every layer that asks for the same gets the same."""
+        if (name, row_bytes) not in self._sections:
+            self._sections[name, row_bytes] = self.work_bytes
+            self.work_bytes += row_bytes + -row_bytes % _ALIGNMENT
+        return Address("work", self.rows * self._sections[name, row_bytes])
+
+    def floats(self, name: str, size: int, parts: int = 1) -> Floats:
+        return Floats(self.section(name, 4 * size * parts), size, size, parts, parts)
+
+    def activations(self, name: str, size: int, rotated: bool, copies: int = 1) -> Activations:
+        return Activations(self.section(f"input {name}", 2 * size * copies), size, rotated)
+
+
+def lines_per_program(size: int) -> int:
+    """How many rows or heads of this size a program takes."""
+    return max(1, _BLOCK_VALUES // power_of_two(size))

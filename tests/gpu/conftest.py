@@ -1,0 +1,26 @@
+import pytest
+from fake_cuda import build_driver
+from gpus import CHOSEN, IS_INTERPRETED
+
+from spurdog.core.recording import triton_version
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreter(tmp_path_factory):
+    """Its state, or None on a card."""
+    if not (CHOSEN and triton_version()):
+        pytest.skip("it needs SPURDOG_TEST_GPU and the extra gpu. See docs/hardware.md")
+    if not IS_INTERPRETED:
+        return None
+    import interpreted_gpu
+
+    interpreted_gpu.install(build_driver(tmp_path_factory.mktemp("cuda")))
+    return interpreted_gpu.state
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_faults(interpreter):
+    yield
+    if interpreter and interpreter.faults:
+        first, interpreter.faults = interpreter.faults[0], []
+        pytest.fail(first)

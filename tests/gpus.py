@@ -1,0 +1,27 @@
+"""Which GPU the tests in gpu/ run on. They need a process of their own, so `make test` starts a second."""
+
+import os
+
+import pytest
+
+from spurdog import LLM
+
+CHOSEN = os.environ.get("SPURDOG_TEST_GPU")
+"""A device such as "cuda:1", or "interpreter" for the stand-in driver and Triton's interpreter."""
+IS_INTERPRETED = CHOSEN == "interpreter"
+DEVICE = "cuda" if IS_INTERPRETED else CHOSEN
+needs_a_card = pytest.mark.skipif(IS_INTERPRETED, reason="it is too slow for the interpreter")
+
+
+def cases(names, quick=(), exhaustive=()):
+    """A card runs them all. The interpreter runs these two lists."""
+    return [
+        pytest.param(name, marks=() if name in quick else pytest.mark.exhaustive if name in exhaustive else needs_a_card)
+        for name in names
+    ]
+
+
+def on_gpu(folder, **options):
+    llm = LLM(folder, device=DEVICE, **{"kv_cache_tokens": 4096, "step_timeout": 300} | options)
+    assert llm.info.kernels.startswith("triton-")
+    return llm
