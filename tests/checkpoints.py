@@ -115,6 +115,15 @@ def byte_tokenizer():
     }
 
 
+def add_tokens(folder, count):
+    """Gives the tokenizer `count` ids, so that a prompt may hold any of them."""
+    tokenizer = byte_tokenizer()
+    last = tokenizer["added_tokens"][-1]
+    tokenizer["added_tokens"] += [last | {"id": n, "content": f"<{n}>"} for n in range(last["id"] + 1, count)]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
 def write_checkpoint(folder, config=TINY, shards=1, tensors=None):
     folder.mkdir(parents=True, exist_ok=True)
     tensors = tensors or random_tensors(config)

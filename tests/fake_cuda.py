@@ -17,5 +17,7 @@ def build_driver(folder):
         "libcuda.so": ["-Wl,--no-as-needed", folder / "libcuda.so.1"],
     }
     for name, inputs in sources.items():
-        subprocess.run(["cc", "-shared", "-fPIC", "-w", f"-Wl,-soname,{name}", *inputs, "-o", folder / name], check=True)
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-w", f"-Wl,-soname,{name}", *inputs, "-o", folder / name], check=True
+        )
     return folder

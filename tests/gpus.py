@@ -16,7 +16,10 @@ needs_a_card = pytest.mark.skipif(IS_INTERPRETED, reason="it is too slow for the
 def cases(names, quick=(), exhaustive=()):
     """A card runs them all. The interpreter runs these two lists."""
     return [
-        pytest.param(name, marks=() if name in quick else pytest.mark.exhaustive if name in exhaustive else needs_a_card)
+        pytest.param(
+            name,
+            marks=() if name in quick else pytest.mark.exhaustive if name in exhaustive else needs_a_card,
+        )
         for name in names
     ]
 

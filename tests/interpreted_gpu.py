@@ -27,7 +27,11 @@ state = SimpleNamespace(compiles=False, faults=[], binaries={}, launches=0)
 
 
 def _wide(value):
-    return Handle(value.data.view(BF16).astype(np.float32), tl.float32) if value.dtype.scalar == tl.bfloat16 else value
+    return (
+        Handle(value.data.view(BF16).astype(np.float32), tl.float32)
+        if value.dtype.scalar == tl.bfloat16
+        else value
+    )
 
 
 def _narrow(data):
@@ -55,7 +59,9 @@ def _mend_interpreter():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    builder.cast_impl = lambda self, a, to: _narrow(a.data) if to.scalar == tl.bfloat16 else cast(self, _wide(a), to)
+    builder.cast_impl = lambda self, a, to: (
+        _narrow(a.data) if to.scalar == tl.bfloat16 else cast(self, _wide(a), to)
+    )
     builder.get_bf16 = lambda self, number: _narrow(np.array([number], np.float32))
     builder.binary_op, builder.create_dot, interpreter._patch_lang_tensor = binary_op, _dot, patch_index
     # It would patch the language again at every call of a helper, which takes most of its time.
@@ -79,7 +85,9 @@ def _launch(image, grid, threads, shared, arguments):
     try:
         start = ctypes.string_at(image, _KEY_BYTES)
         kernel, binary = state.binaries.get(start) or next(
-            found for key, found in state.binaries.items() if key.startswith(start) and ctypes.string_at(image, len(key)) == key
+            found
+            for key, found in state.binaries.items()
+            if key.startswith(start) and ctypes.string_at(image, len(key)) == key
         )
         assert (threads, shared) == (binary.threads, binary.shared_bytes)
         function, values = function_of(kernel), []
@@ -89,7 +97,10 @@ def _launch(image, grid, threads, shared, arguments):
                 assert parameter.name in UNALIGNED or word.value % 16 == 0, (kernel.name, parameter.name)
                 values.append(tl.tensor(Handle(np.array([word.value], type(word)), kind), kind))
         # It would turn a bare number into a tensor.
-        constants = {name: tl.constexpr(each) if isinstance(each, int | float) else each for name, each in kernel.constants}
+        constants = {
+            name: tl.constexpr(each) if isinstance(each, int | float) else each
+            for name, each in kernel.constants
+        }
         with np.errstate(all="ignore"):
             function[tuple(grid[:3])](*values, **constants)
         state.launches += 1
@@ -97,7 +108,13 @@ def _launch(image, grid, threads, shared, arguments):
         state.faults.append(traceback.format_exc())
 
 
-_words = ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint), ctypes.c_uint, ctypes.c_uint, ctypes.POINTER(ctypes.c_void_p)
+_words = (
+    ctypes.c_void_p,
+    ctypes.POINTER(ctypes.c_uint),
+    ctypes.c_uint,
+    ctypes.c_uint,
+    ctypes.POINTER(ctypes.c_void_p),
+)
 _handler = ctypes.CFUNCTYPE(None, *_words)(_launch)
 
 

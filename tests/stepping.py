@@ -12,10 +12,10 @@ from spurdog.compiler.targets import host_targets
 from spurdog.core.config import EngineConfig
 from spurdog.core.step import KvCacheGroup, ScoringSpec, Span, StepBatch
 from spurdog.runtime.devices.cpu import Cpu
+from spurdog.runtime.devices.discovery import parse_device
 from spurdog.runtime.devices.gpu import Gpu
 from spurdog.runtime.executor import BundleExecutor
 from spurdog.runtime.recorded.executor import RecordedExecutor
-from spurdog.runtime.devices.discovery import parse_device
 
 REFERENCE = np.load(Path(__file__).parent / "reference" / "logits.npz")
 TOKENS = REFERENCE["tokens"]

@@ -5,7 +5,6 @@ import threading
 import zlib
 from collections import deque
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -83,7 +82,10 @@ class _FakeStep:
             assert is_replaced or number not in (adjustments or ())
             return replace(request, adjustment=adjustments.get(number)) if is_replaced else request
 
-        self._answers = [[answer(adjusted(request, next(numbers)), logits) for request, logits in span] for span in self._rows]
+        self._answers = [
+            [answer(adjusted(request, next(numbers)), logits) for request, logits in span]
+            for span in self._rows
+        ]
 
     def chosen(self, number):
         return [each.token for span in self._answers for each in span][number]
@@ -151,7 +153,9 @@ class PagedModel:
         return self._last
 
     def _resolved(self, span):
-        return replace(span, tokens=[each if each >= 0 else self._last.chosen(-1 - each) for each in span.tokens])
+        return replace(
+            span, tokens=[each if each >= 0 else self._last.chosen(-1 - each) for each in span.tokens]
+        )
 
     def _update_states(self, spans):
         for span in spans:
@@ -241,7 +245,16 @@ class Rig:
     ):
         cost, groups = cost or step_cost(), (KvCacheGroup(pages, window), *(KvCacheGroup(*g) for g in groups))
         capabilities = Capabilities(
-            VOCAB, context, page_tokens, groups, rows, spans, spans, state_slots=slots, overlaps_steps=overlaps, **dict(limits)
+            VOCAB,
+            context,
+            page_tokens,
+            groups,
+            rows,
+            spans,
+            spans,
+            state_slots=slots,
+            overlaps_steps=overlaps,
+            **dict(limits),
         )
         self.model = PagedModel(capabilities, cost)
         self.host = ManualHost()

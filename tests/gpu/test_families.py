@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from api.test_embedders import check_case
+from checkpoints import TINY, add_tokens
 from embedders import CASES, write_case
 from families import FAMILIES, write_family
 from gpus import DEVICE, IS_INTERPRETED, cases, needs_a_card, on_gpu
@@ -16,7 +17,9 @@ ROWS = [row for row in REFERENCE["rows"].tolist() if row < 20 or not IS_INTERPRE
 
 def errors(llm, family):
     """Of each row's likeliest tokens' logprobs, as a share of the spread of its logits. The worst is last."""
-    results = llm.generate([TOKENS[: row + 1].tolist() for row in ROWS], max_tokens=1, top_logprobs=8, ignore_eos=True)
+    results = llm.generate(
+        [TOKENS[: row + 1].tolist() for row in ROWS], max_tokens=1, top_logprobs=8, ignore_eos=True
+    )
     found = []
     for result, expected in zip(results, log_softmax(REFERENCE[family].astype(np.float32)), strict=False):
         tokens, logprobs = zip(*result.top_logprobs[0], strict=True)
@@ -26,7 +29,7 @@ def errors(llm, family):
 
 @pytest.mark.parametrize("family", cases([*FAMILIES, *MODERN], ["gpt_oss"], EVERY_OP))
 def test_bf16_matches_transformers(tmp_path, family):
-    with on_gpu(write_family(tmp_path, family), weights="bf16") as llm:
+    with on_gpu(add_tokens(write_family(tmp_path, family), TINY["vocab_size"]), weights="bf16") as llm:
         found = errors(llm, family)
     # Activations are rounded to bf16. That can flip a near tie between two experts, which spoils a row.
     assert found[-1 - (family in MODERN)] < 0.012
@@ -34,7 +37,7 @@ def test_bf16_matches_transformers(tmp_path, family):
 
 @pytest.mark.parametrize("family", cases(["gemma3", "gpt2", "lfm2", "qwen3_5", "deepseek_v3"], [], ["lfm2"]))
 def test_int8_is_close(tmp_path, family):
-    with on_gpu(write_family(tmp_path, family)) as llm:
+    with on_gpu(add_tokens(write_family(tmp_path, family), TINY["vocab_size"])) as llm:
         assert np.median(errors(llm, family)) < 0.03
 
 

@@ -12,6 +12,7 @@ from stepping import TOKENS
 
 from spurdog import LLM
 
+BYTES = (TOKENS % 256).tolist()
 SEEDED = {"temperature": 0.8, "top_p": 0.9, "seed": 3, "ignore_eos": True, "max_tokens": 6}
 SMALL = TINY | {"num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -34,10 +35,15 @@ def bits(result):
 def test_real_binaries_reach_the_driver_and_answer_as_the_cpu_does(interpreter, tmp_path, monkeypatch):
     if interpreter:
         monkeypatch.setattr(interpreter, "compiles", True)
-    folder, options = write_checkpoint(tmp_path, SMALL | {"rope_theta": 99.0}), {"temperature": 0, "max_tokens": 4}
+    folder, options = (
+        write_checkpoint(tmp_path, SMALL | {"rope_theta": 99.0}),
+        {"temperature": 0, "max_tokens": 4},
+    )
     with on_gpu(folder) as gpu, LLM(folder, threads=1) as cpu:
         found, expected = gpu.generate("Hello", **options), cpu.generate("Hello", **options)
-    assert found.token_ids == expected.token_ids and found.logprobs == pytest.approx(expected.logprobs, abs=0.1)
+    assert found.token_ids == expected.token_ids and found.logprobs == pytest.approx(
+        expected.logprobs, abs=0.1
+    )
 
 
 def test_the_defaults_are_large_steps_and_most_of_the_free_memory(interpreter, folder):
@@ -49,7 +55,7 @@ def test_the_defaults_are_large_steps_and_most_of_the_free_memory(interpreter, f
 
 @pytest.mark.parametrize("family", cases(["llama", "gemma2", "lfm2", "mixtral"], [], ["lfm2"]))
 def test_a_reply_has_its_solo_bits_among_others(tmp_path, family):
-    prompts = [TOKENS[:30].tolist(), TOKENS[40:43].tolist(), TOKENS[50:67].tolist()]
+    prompts = [BYTES[:30], BYTES[40:43], BYTES[50:67]]
     folder, options = write_family(tmp_path, family), SEEDED | {"max_tokens": 4, "repetition_penalty": 1.3}
     with on_gpu(folder, weights="bf16", prefix_caching=False) as llm:
         solo = [bits(llm.generate(prompt, **options)) for prompt in prompts]
@@ -58,7 +64,7 @@ def test_a_reply_has_its_solo_bits_among_others(tmp_path, family):
 
 
 def test_a_row_has_the_same_bits_by_segments_as_in_a_prompt(llm):
-    prompt = TOKENS[:254].tolist()  # The reply crosses into a second segment.
+    prompt = BYTES[:254]  # The reply crosses into a second segment.
     reply = llm.generate(prompt, **SEEDED)
     whole = llm.generate(prompt + reply.token_ids[:-1], **SEEDED | {"max_tokens": 1})
     assert bits(whole) == (reply.token_ids[-1:], reply.logprobs[-1:])
@@ -79,18 +85,20 @@ def test_a_drop_frees_its_pages_and_leaves_its_neighbour_alone(llm):
         [output] = neighbour.read_all()
     assert (output.generated_ids, output.generated_log_probs) == solo
     wait_until(lambda: llm.stats().kv_pages_used == 0)
-    assert llm.stats().drops == before.drops + 1 and llm.stats().generated_tokens < before.generated_tokens + 400
+    assert (
+        llm.stats().drops == before.drops + 1 and llm.stats().generated_tokens < before.generated_tokens + 400
+    )
 
 
 def test_a_grammar_holds_for_every_token(llm):
     schema = {"type": "array", "items": {"enum": [1, 22]}, "minItems": 2, "maxItems": 2}
-    for result in llm.generate(["a", "b"], json_schema=schema, seed=1, max_tokens=40):
+    for result in llm.generate(["a", "b"], structured_outputs={"json": schema}, seed=1, max_tokens=40):
         assert set(json.loads(result.text)) <= {1, 22}
-    assert re.fullmatch("[ab]{3}c", llm.generate("a", regex="[ab]{3}c", seed=1).text)
+    assert re.fullmatch("[ab]{3}c", llm.generate("a", structured_outputs={"regex": "[ab]{3}c"}, seed=1).text)
 
 
 def test_beams_and_prompt_logprobs_agree_bit_for_bit(llm):
-    prompt = TOKENS[:5].tolist()
+    prompt = BYTES[:5]
     beam = llm.generate(prompt, num_beams=3, max_tokens=3, ignore_eos=True)
     scored = llm.generate(prompt + beam.token_ids, prompt_logprobs=0, max_tokens=1)
     assert scored.prompt_logprobs[-3:] == beam.logprobs

@@ -21,7 +21,9 @@ def sample(tmp_path_factory):
     config = TINY | {"vocab_size": VOCAB, "num_hidden_layers": 1}
     tensors = random_tensors(config)
     tensors["lm_head.weight"][1000:1010] = tensors["lm_head.weight"][1000]  # Ties.
-    with on_gpu(write_checkpoint(tmp_path_factory.mktemp("wide"), config, tensors=tensors), weights="bf16") as llm:
+    with on_gpu(
+        write_checkpoint(tmp_path_factory.mktemp("wide"), config, tensors=tensors), weights="bf16"
+    ) as llm:
         bundle = llm._bundle
     with running(bundle, device=DEVICE) as executor:
 
@@ -34,10 +36,15 @@ def sample(tmp_path_factory):
 
 
 def adjustment(repeated=(), penalty=1.0, biases=(), suppressed=(), allowed=None):
-    biases, bits = dict(biases), allowed is not None and np.packbits(np.isin(np.arange(KNOWN), allowed), bitorder="little")
+    biases, bits = (
+        dict(biases),
+        allowed is not None and np.packbits(np.isin(np.arange(KNOWN), allowed), bitorder="little"),
+    )
     tokens = (np.array(list(each), np.intp) for each in (repeated, biases, suppressed))
     mask = None if allowed is None else lambda: bits
-    return LogitsAdjustment(next(tokens), penalty, next(tokens), np.array([*biases.values()], np.float32), next(tokens), mask)
+    return LogitsAdjustment(
+        next(tokens), penalty, next(tokens), np.array([*biases.values()], np.float32), next(tokens), mask
+    )
 
 
 def kept_tokens(logits, spec):
@@ -57,7 +64,11 @@ def test_greedy_choices_scores_and_top_logprobs_are_the_hosts(sample):
         adjustment(allowed=range(1000, 1010)),
         adjustment(repeated=[20], penalty=1e-70, biases={20: 50.0}, suppressed=[20], allowed=[3, 8200]),
     ]
-    requests = [replace(GREEDY, top_logprobs=100), ScoringSpec(8200, 3, KNOWN), replace(GREEDY, vocab_size=2, top_logprobs=5)]
+    requests = [
+        replace(GREEDY, top_logprobs=100),
+        ScoringSpec(8200, 3, KNOWN),
+        replace(GREEDY, vocab_size=2, top_logprobs=5),
+    ]
     requests += [replace(GREEDY, adjustment=each, top_logprobs=2) for each in adjustments]
     for request, found in zip(requests, sample(requests), strict=True):
         expected = answer(request, sample.logits)
@@ -69,7 +80,13 @@ def test_greedy_choices_scores_and_top_logprobs_are_the_hosts(sample):
 
 @pytest.mark.parametrize(
     "limits",
-    [{"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.2}, {"top_k": 3000, "top_p": 0.5, "min_p": 0.001}, {"top_p": 1e-9}],
+    [
+        {"top_k": 5},
+        {"top_p": 0.3},
+        {"min_p": 0.2},
+        {"top_k": 3000, "top_p": 0.5, "min_p": 0.001},
+        {"top_p": 1e-9},
+    ],
     ids=str,
 )
 def test_truncating_gives_the_token_that_a_mask_of_the_same_set_gives(sample, limits):

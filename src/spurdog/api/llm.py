@@ -47,10 +47,11 @@ class LLM:
         model: A Hugging Face Hub id, a checkpoint folder or a bundle folder.
         weights: How the weights are stored. The default is int8, or whatever a bundle has.
         device: The IREE device. The default is "local-task", the CPU. GPUs are "vulkan", "cuda", "hip"
-            and "metal", with a number if there are several, as in "cuda:1".
-        target: The CPU's kernel set. The default is the fastest that runs here.
+            and "metal", with a number if there are several, as in "cuda:1". "auto" is a GPU if there is one.
+        target: The CPU's kernel set, or "portable" for a GPU's portable kernels. The default is the fastest.
         threads: The CPU's threads.
         kv_cache_tokens: The size of the KV pool. The default holds a full context and 16 ordinary chats.
+            With Triton's kernels it takes most of the GPU's free memory.
         max_context: A lower limit than the model's own on prompt plus reply.
         manager: Shares that manager's device and threads. Without it, the model has its own.
         max_queue: How many prompts may wait before more are refused. The default is 4,096.
@@ -62,8 +63,8 @@ class LLM:
             On a CPU the default is "on".
         draft: A smaller model with the same tokenizer, to propose draft tokens.
         max_num_batched_tokens: The tokens in a full step. By default a step is what takes about 0.1 s, up
-            to 512 tokens.
-        max_num_seqs: The most sequences that run at once. The default is 128.
+            to 512 tokens, or 2,048 with Triton's kernels.
+        max_num_seqs: The most sequences that run at once. The default is 128, or 256 with Triton's.
     """
 
     def __init__(

@@ -80,9 +80,9 @@ def open_bundle(
     template = _template_file(chat_template)  # Checked before any download.
     chosen = target_for(device.name, target, device.architecture, device.description)
     bundle = prepare(model, weights, chosen, memory=device.free_memory)
-    if chosen and not (chosen.kernel_set or chosen.tiles):
-        if advice := faster_kernels(device.name, device.architecture, device.description):
-            _log.warning("%s", advice)
+    is_portable = chosen and not (chosen.kernel_set or chosen.tiles)
+    if is_portable and (advice := faster_kernels(device.name, device.architecture, device.description)):
+        _log.warning("%s", advice)
     spec, program = bundle.model.spec, bundle.program.interface
     name, size = max(bundle.model.parameter_sizes.items(), key=lambda parameter: parameter[1])
     device.check_size(f"This model's {name}", size, "Use a smaller model or another device.")

@@ -17,6 +17,7 @@ from spurdog.cli.models import models
 from spurdog.cli.route import route
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
+from spurdog.cli.tune import tune
 from spurdog.core.errors import SpurdogError
 
 
@@ -58,7 +59,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, route, run, chat, compile_model, models, devices, bench],
+    commands=[serve, route, run, chat, compile_model, tune, models, devices, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spurdog", message="spurdog %(version)s")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import spurdog
-from spurdog.cli.options import llm_arguments, model_options, say
+from spurdog.cli.options import llm_arguments, mention_idle_gpu, model_options, say
 from spurdog.core.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
                 f"{model} has no chat template. Give one with --chat-template, or use `spurdog run`."
             )
         say(str(llm.info))
+        mention_idle_gpu(flags["device"])
         conversation = _Conversation(llm, system, options)
         if sys.stdin.isatty():
             _run_interactive(conversation)

@@ -34,13 +34,16 @@ def compile_model(
         chosen = None if target is None else target_named(target, to_run=False)
     else:
         found = None
-        if driver == "hip" and target is None:  # No other program depends on the GPU.
+        if driver in ("cuda", "hip") and target in (None, "portable"):  # No other program depends on the GPU.
             try:
                 found = choose_gpu(driver, open_driver(driver), number).architecture
             except ConfigError as error:
-                raise ConfigError(
-                    f"{error} To compile without it, give --target, such as gfx1100."
-                ) from error
+                if driver == "hip":
+                    raise ConfigError(
+                        f"{error} To compile without it, give --target, such as gfx1100."
+                    ) from error
+                if target is None:
+                    say("With no GPU here, the program will be portable. For a faster one, give --target.")
         chosen = gpu_target(driver, target, found)
     export(model, output, weights, chosen)
     say(f"Wrote the bundle to {output}")

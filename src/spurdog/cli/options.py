@@ -27,12 +27,12 @@ weights_option = click.option(
 device_option = click.option(
     "--device",
     metavar="NAME",
-    help="cpu, vulkan, cuda, hip or metal, or one GPU as in cuda:1.  [default: cpu]",
+    help="cpu, vulkan, cuda, hip or metal; one GPU as in cuda:1; or auto, for any GPU.  [default: cpu]",
 )
 target_option = click.option(
     "--target",
     metavar="NAME",
-    help="The CPU's kernel set, or hip's architecture.  [default: the best for this machine]",
+    help="The CPU's kernel set, a GPU's architecture such as sm_90, or portable.  [default: the fastest]",
 )
 
 
@@ -72,6 +72,14 @@ def model_options(command: _Command) -> _Command:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def mention_idle_gpu(device: str | None) -> None:
+    """`device` is the flag's value. A user who chose the CPU needs no advice."""
+    from spurdog.runtime.devices.vendors import installed_gpu
+
+    if device is None and (found := installed_gpu()):
+        say(f"This machine's {found.name} GPU is idle. To use it, add --device {found.driver}.")
 
 
 def say(message: str) -> None:

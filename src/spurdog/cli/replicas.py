@@ -1,4 +1,4 @@
-"""`spurdog serve --replicas N`: N servers, each on its own cores, behind `spurdog route`."""
+"""`spurdog serve --replicas N`: N servers, each on its own cores or GPU, behind `spurdog route`."""
 
 import ctypes
 import http.client
@@ -20,7 +20,7 @@ from spurdog.cli.options import say
 from spurdog.cli.route import free_address, require_router, url_host
 
 _LOOPBACK = "127.0.0.1"
-_NOT_FORWARDED = ("replicas", "host", "port", "threads", "api_key")
+_NOT_FORWARDED = ("replicas", "host", "port", "threads", "device", "api_key")
 _USE_A_PROXY = "Leave it out, and have a proxy in front do that."
 _REFUSED = {
     ("--ssl-", "--cors-origin", "--allow-host", "--root-path", "--timeout-keep-alive"): (
@@ -37,7 +37,7 @@ replicas_option = click.option(
     "--replicas",
     type=click.IntRange(1),
     metavar="N",
-    help="Runs N servers, with the cores split between them, behind a router.",
+    help="Runs N servers, each on its own cores or GPU, behind a router.",
 )
 
 
@@ -49,15 +49,15 @@ def serve_replicas(ctx: click.Context) -> None:
         )
     flags = ctx.params
     arguments = _replica_arguments(ctx)
-    shares = _split_cores(flags["replicas"], flags["threads"])
+    shares = _shares(flags["replicas"], flags["device"], flags["threads"])
     require_router()
     host, port = free_address(flags["host"], flags["port"])
     children = _ChildProcesses(_environment(ctx))
     try:
         replicas = {}
-        for threads, cpus in shares:
+        for hardware, cpus in shares:
             replica_port = free_address(_LOOPBACK, 0)[1]
-            where = [f"--host={_LOOPBACK}", f"--port={replica_port}", f"--threads={threads}"]
+            where = [f"--host={_LOOPBACK}", f"--port={replica_port}", hardware]
             replicas[replica_port] = children.start(["serve", *where, *arguments], cpus)
             if len(replicas) == 1:  # Wait for the first, so that downloading and compiling happen once.
                 children.wait_until(lambda: all(_get(_LOOPBACK, each, "/health") for each in replicas))
@@ -83,8 +83,6 @@ def serve_replicas(ctx: click.Context) -> None:
 
 def _replica_arguments(ctx: click.Context) -> list[str]:
     """Rebuilds a replica's command line from the flags and environment variables that were given."""
-    if ctx.params["device"] not in (None, "cpu", "local-task"):
-        raise click.UsageError("--replicas splits a CPU. Start a server on each GPU, then `spurdog route`.")
     options: list[str] = []
     models: list[str] = []
     for param in ctx.command.params:
@@ -112,6 +110,25 @@ def _environment(ctx: click.Context) -> dict[str, str]:
     if key := ctx.params.get("api_key"):
         environment["SPURDOG_API_KEY"] = key
     return environment
+
+
+def _shares(count: int, device: str | None, threads: int | None) -> list[tuple[str, set[int]]]:
+    """For each replica: the flag that gives it its threads or its GPU, and its CPUs."""
+    from spurdog.runtime.devices.discovery import AUTO, CPU, find_gpus, open_driver, parse_device
+
+    driver, number = parse_device(device or CPU)
+    if driver == CPU:
+        return [(f"--threads={each}", cpus) for each, cpus in _split_cores(count, threads)]
+    if threads is not None:
+        raise click.UsageError(f"--threads is for the CPU, but the device is {driver}. Leave it out.")
+    if number is not None and device != AUTO:
+        raise click.UsageError(f"--replicas puts one server on each GPU. Give the device as {driver}.")
+    gpus = [gpu for gpu in find_gpus(driver, open_driver(driver)) if not gpu.software]
+    if count > len(gpus):
+        raise click.UsageError(
+            f"{count} replicas need a GPU each, and {driver} has {len(gpus)}. Ask for fewer."
+        )
+    return [(f"--device={driver}:{gpu.number}", set()) for gpu in gpus[:count]]
 
 
 def _split_cores(count: int, threads: int | None) -> list[tuple[int, set[int]]]:

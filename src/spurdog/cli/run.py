@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import spurdog
-from spurdog.cli.options import llm_arguments, model_options, say
+from spurdog.cli.options import llm_arguments, mention_idle_gpu, model_options, say
 
 
 @click.command()
@@ -38,6 +38,7 @@ def run(
 
     with spurdog.LLM(model, **llm_arguments(load)) as llm:
         say(str(llm.info))
+        mention_idle_gpu(load["device"])
         start = time.perf_counter()
         with (llm.submit_chat if llm.has_chat_template else llm.submit)(prompt, **options) as handle:
             for outputs in handle:

@@ -16,7 +16,7 @@ import click
 
 import spurdog
 from spurdog.cli.operating import hosts_for, operating_options, start_log, tls_context, warn_if_open
-from spurdog.cli.options import host_option, model_options, port_option, say
+from spurdog.cli.options import host_option, mention_idle_gpu, model_options, port_option, say
 from spurdog.cli.replicas import replicas_option, serve_replicas
 from spurdog.cli.served_models import ServedModels
 from spurdog.cli.shortfin import ListsCommand, shortfin_options
@@ -123,6 +123,8 @@ def serve(
             signal.signal(number, runner.handle_exit)
         for name, llm in llms.items():
             say(str(llm.info) if name == llm.name else f"{name} is {llm.info}")
+        if all(llm._bundle for llm in llms.values()):  # A sharktank export runs only on the CPU.
+            mention_idle_gpu(click.get_current_context().params["device"])
         scheme = "https" if tls else "http"
         say(f"Serving on {scheme}://{f'[{address}]' if ':' in address else address}:{port}")
         runner.run([listener])

@@ -42,7 +42,7 @@ and position; whether it is adjusted; how many (token, logit) pairs to list, whe
 and where the tokens to list are, or 0 for the likeliest."""
 ADJUSTMENT = struct.Struct("<if5i4x")
 """The output; the repetition penalty; where its lists start; the counts of repeated, biased and suppressed
-tokens; and the words of its bitmask or -1. The lists are in that order, with the biases after their tokens."""
+tokens; and the words of its bitmask or -1. The lists are in that order, with biases after their tokens."""
 SAMPLING_COUNTS = ("outputs", "adjusted", "truncates", "lists", "words", "result_words")
 _ALIGNMENT = 256
 

@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
@@ -15,7 +15,7 @@ from typing import Protocol
 from spurdog.core.errors import ClosedError, EngineError, QueueFullError, RequestError, SpurdogError
 from spurdog.core.options import SamplingParams
 from spurdog.core.outputs import Stats
-from spurdog.core.step import Executor, SampledToken, StepResult
+from spurdog.core.step import Executor, SampledToken
 from spurdog.core.text import OutputFormat, Tokenizer
 from spurdog.engine.admission import check_request
 from spurdog.engine.grammar_masks import GrammarState, MaskWorkers

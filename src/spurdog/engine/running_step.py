@@ -15,7 +15,7 @@ class RunningStep:
     def __init__(self, step: ScheduledStep, executor: Executor) -> None:
         self.step, self.started = step, time.perf_counter()
         self.placeholders: dict[SequenceState, int] | None = None
-        """If its sequences have advanced early: those that end with a placeholder, and its output's number."""
+        """If its sequences have advanced early: those that end in a placeholder, with their outputs."""
         self.outputs: dict[SequenceState, int] = {}
         """The number of each sequence's last output."""
         batch, count = step.batch(), 0

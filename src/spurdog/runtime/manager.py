@@ -60,6 +60,7 @@ class SystemManager:
 
     Args:
         device: The IREE device: "local-task", also called "cpu", or "vulkan", "cuda", "hip" or "metal".
+            "auto" is a GPU if there is one.
         device_ids: Which device of that kind to use, as a list of one number. The CPU is number 0.
         async_allocs: Whether a device may defer allocations. None does, which suits both values.
         threads: The CPU's threads. The default is one for each physical core that the process may use.
@@ -75,7 +76,7 @@ class SystemManager:
     ) -> None:
         self._driver, self._number = _chosen(device, device_ids)
         if self._driver != CPU and threads is not None:
-            raise ConfigError(f"threads is for the CPU, but the device is {device}. Leave it out.")
+            raise ConfigError(f"threads is for the CPU, but the device is {self._driver}. Leave it out.")
         if not isinstance(async_allocs, bool):
             raise ConfigError(f"async_allocs must be True or False, not {async_allocs!r}.")
         self._threads = threads

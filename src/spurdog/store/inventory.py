@@ -66,7 +66,7 @@ def remove(folder: Path) -> None:
 
 def remove_programs() -> None:
     """Models share them, so they outlive any one."""
-    for folder in _entries("programs") + _entries("exports"):
+    for folder in _entries("programs") + _entries("exports") + _entries("tiles"):
         remove(folder)
 
 

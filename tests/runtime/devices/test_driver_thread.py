@@ -1,12 +1,10 @@
 """A GPU's driver is called only from the thread that has its context. None of this needs a GPU."""
 
 import os
-import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np

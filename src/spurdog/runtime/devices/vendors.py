@@ -2,9 +2,23 @@
 
 import ctypes
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 _MAJOR, _MINOR = 75, 76  # Of the compute capability.
+_DEVICE_FILES = Path("/dev")
+
+
+class Vendor(NamedTuple):
+    name: str
+    driver: str
+    device_file: str
+
+
+def installed_gpu() -> Vendor | None:
+    """By Linux's device files, since starting a driver costs time and memory."""
+    known = Vendor("NVIDIA", "cuda", "nvidia[0-9]*"), Vendor("AMD", "hip", "kfd")
+    return next((each for each in known if any(_DEVICE_FILES.glob(each.device_file))), None)
 
 
 def _library(*names: str) -> Any:

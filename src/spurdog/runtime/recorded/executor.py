@@ -117,6 +117,13 @@ class RecordedExecutor:
         self.submit(batch)
         return self._rows(sum(len(span.requests) for span in batch.spans))[:, : self._spec.vocab_size]
 
+    def seconds(self, batch: StepBatch) -> float:
+        """Times a forward pass, without the writing of its plan."""
+        self.submit(batch)
+        started = time.perf_counter()
+        self._wait()
+        return time.perf_counter() - started
+
     def check(self) -> None:
         """The weights were copied, so no file can spoil them."""
 

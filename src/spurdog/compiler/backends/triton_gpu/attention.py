@@ -3,9 +3,16 @@
 from dataclasses import dataclass, replace
 
 from spurdog.compiler.backends.common.plan import PAGE, CacheLayout
+from spurdog.compiler.backends.triton_gpu.candidates import attention_candidates
 from spurdog.compiler.backends.triton_gpu.launch import UNUSED, Address, Launch, Size, ceil_div, launch
 from spurdog.compiler.backends.triton_gpu.norms import add_norm
-from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Program, lines_per_program
+from spurdog.compiler.backends.triton_gpu.program import (
+    Activations,
+    Floats,
+    Program,
+    Tunable,
+    lines_per_program,
+)
 from spurdog.compiler.backends.triton_gpu.tiles import Tile
 from spurdog.core.recording import rope_names
 from spurdog.core.spec import Attention, LatentAttention, Norm, Rope
@@ -162,7 +169,7 @@ class AttentionLayers:
 
         by_segment, for_prompts = self._tiles(attention)
         choices, each = (
-            program.choices(f"attention {size}", by_segment, program.rows),
+            program.choices(f"attention {size}", Tunable(by_segment, attention_candidates), program.rows),
             max(1, lines_per_program(size) // 2),
         )
         program.run(

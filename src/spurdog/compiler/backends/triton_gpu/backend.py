@@ -198,7 +198,7 @@ class TritonBackend(Backend[Activations, Result]):
 
     def finish(self) -> tuple[str, ProgramInterface]:
         buffers = buffer_names(len(self._spec.cache_groups))
-        return write_module(self.functions(), buffers, self.program.tiles.architecture), self.interface()
+        return write_module(self.functions(), buffers, self.program.tiles), self.interface()
 
     def functions(self) -> list[Function]:
         counts = [*self.program.counts, *map(choice_name, self.program.tiles.trials)]

@@ -1,8 +1,10 @@
 """Launches matmuls."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
+from spurdog.compiler.backends.triton_gpu.candidates import matmul_candidates
 from spurdog.compiler.backends.triton_gpu.launch import (
     UNUSED,
     Address,
@@ -12,7 +14,7 @@ from spurdog.compiler.backends.triton_gpu.launch import (
     launch,
     power_of_two,
 )
-from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Program
+from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Program, Tunable
 from spurdog.compiler.backends.triton_gpu.tiles import Tile
 from spurdog.core.layouts import Layout
 from spurdog.core.parameters import GROUP, Matrix
@@ -193,11 +195,11 @@ class Matmuls:
             numbers = rows, width, depth, _span(matrix, parts), x.size, out_stride, run.stride
             numbers += (program.model.packed(matrix).words * (matrix.count > 1),)  # type: ignore[assignment]
             default = program.tiles.for_matmul(matrix.role, run.layout, width * depth * matrix.count)
-            launches = []
-            for tile, is_used in program.choices(
-                f"{matrix.role} {run.layout.name} {width}x{depth}", default, rows
-            ):
-                adds_parts = tile.adds_parts and parts > 1 and len(runs) == 1 and not matrix.biased
+            may_add = parts > 1 and len(runs) == 1 and not matrix.biased
+            others = partial(matmul_candidates, program.tiles.architecture, run.layout.bits, may_add)
+            name, launches = f"{matrix.role} {run.layout.name} {width}x{depth}", []
+            for tile, is_used in program.choices(name, Tunable(default, others), rows):
+                adds_parts = tile.adds_parts and may_add
                 own = self._kernel_tile(tile._replace(adds_parts=adds_parts), op)
                 grid = (
                     _row_tiles(rows, tile.rows, matrix, routes) * is_used,

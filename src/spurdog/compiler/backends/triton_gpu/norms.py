@@ -38,7 +38,7 @@ def add_norm(
     norm: NormWeights | None = None,
     targets: Sequence[Activations] = (),
 ) -> None:
-    """total = (total if it `adds`, plus scale * source_norm(source)) * total_scale. The targets get its norm."""
+    """total = (total if it `adds`, plus scale * source_norm(source)) * total_scale. Targets get its norm."""
     either = source or total
     assert either and len(targets) <= 2
     op = _Op(
@@ -58,8 +58,8 @@ def add_norm(
         source_norm[1] if source_norm else UNUSED,
         (total or either).address,
         program.weight(total_scale),
-        program.weight(norm and norm.name),
-        program.weight(norm and f"{norm.name}.bias"),
+        program.weight(norm.name if norm else None),
+        program.weight(f"{norm.name}.bias" if norm else None),
         *[*(target.address for target in targets), UNUSED, UNUSED][:2],
     )
     numbers = program.rows, either.parts, either.stride, (total or either).stride

@@ -1,6 +1,8 @@
 """A program while it is being built: its buffers, and the commands of a step so far."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from spurdog.compiler.backends.triton_gpu.launch import Address, Command, Size, Symbol, power_of_two
 from spurdog.compiler.backends.triton_gpu.tiles import Tile, Tiles
@@ -35,6 +37,12 @@ class Activations:
     rotated: bool
 
 
+class Tunable(NamedTuple):
+    default: list[Tile]
+    """For each of `BUCKETS`."""
+    candidates: Callable[[], list[Tile]]
+
+
 class Program:
     def __init__(self, model: PackedModel, tiles: Tiles) -> None:
         self.model, self.spec, self.tiles = model, model.spec, tiles
@@ -42,8 +50,8 @@ class Program:
         self.counts = {name: Symbol(name) for name in forward_counts(groups)}
         self.rows, self.row_words = self.counts["rows"], row_words(groups)
         self.commands: list[tuple[Command, ...]] = []
-        self.tunable: dict[str, list[Tile]] = {}
-        """The default tiles of each kernel that has a choice."""
+        self.tunable: dict[str, Tunable] = {}
+        """The kernels that have a choice of tiles."""
         self.work_bytes = 0
         """For each row."""
         self._sections: dict[tuple[str, int], int] = {}
@@ -53,8 +61,8 @@ class Program:
         """One op's. Layers whose ops differ only in their addresses share the code that records them."""
         self.commands.append(commands)
 
-    def choices(self, name: str, default: list[Tile], rows: Symbol) -> list[tuple[Tile, Size]]:
-        return self.tiles.choices(name, self.tunable.setdefault(name, default), rows)
+    def choices(self, name: str, kernel: Tunable, rows: Symbol) -> list[tuple[Tile, Size]]:
+        return self.tiles.choices(name, self.tunable.setdefault(name, kernel).default, rows)
 
     def weight(self, role: str | None, layer: int | None = None) -> Address:
         """If the model has no such parameter, the kernel's constants must leave it unread."""

@@ -16,7 +16,7 @@ from spurdog.compiler.backends.triton_gpu.launch import (
     Size,
     Symbol,
 )
-from spurdog.compiler.backends.triton_gpu.tiles import SHARED_KIB
+from spurdog.compiler.backends.triton_gpu.tiles import SHARED_KIB, Tiles
 from spurdog.core.errors import ModelError
 
 _COMMANDS = "%commands : !hal.command_buffer"
@@ -34,11 +34,15 @@ class Function(NamedTuple):
         return [command for op in self.ops for command in op if isinstance(command, Launch)]
 
 
-def write_module(functions: Sequence[Function], buffers: Sequence[str], architecture: str) -> str:
+def write_module(functions: Sequence[Function], buffers: Sequence[str], tiles: Tiles) -> str:
+    architecture = tiles.architecture
     launches = {launch.kernel: launch for function in functions for launch in function.launches}
     binaries = compile_kernels(list(launches), architecture)
-    for kernel, binary in binaries.items():
-        if binary.shared_bytes > SHARED_KIB[architecture] * 1024:
+    for kernel, binary in list(binaries.items()):
+        if binary.shared_bytes <= SHARED_KIB[architecture] * 1024:
+            continue
+        del binaries[kernel]  # A trial that doesn't fit is left out, so tuning finds its results wrong.
+        if not tiles.trials:
             raise ModelError(
                 f"This model's {kernel.function} needs {binary.shared_bytes // 1024} KiB of shared memory, "
                 f"and {architecture} has {SHARED_KIB[architecture]}. Use the slower target 'portable'."
@@ -149,7 +153,7 @@ class _Body:
         elif isinstance(command, Clear):
             pattern = f"pattern({self._value('arith.constant 0 : i32')} : i32)"
             self._command("fill_buffer", f"target{self._range(command.target, command.size)} {pattern}")
-        else:
+        elif command.kernel in self._kernels:
             self._when(command.grid[0], lambda: self._dispatch(command))
 
     def _when(self, size: Size, write: Callable[[], None]) -> None:

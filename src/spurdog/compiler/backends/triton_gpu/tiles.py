@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 
 
 Table = Mapping[str, Sequence[Tile]]
-"""By a kernel's name, such as "int4-g32/qkv"."""
+"""By a kernel's name, such as "qkv int4-g32 6144x4096"."""
 
 
 def read_table(text: str) -> dict[str, list[Tile]]:

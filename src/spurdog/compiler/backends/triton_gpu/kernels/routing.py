@@ -68,7 +68,7 @@ def route(
         keys = tl.where(_in_top_groups(candidates, ROUTER), keys, LOWEST_KEY)
 
     ranks = tl.full(scores.shape, -1, tl.int32)
-    for rank in tl.static_range(ROUTER.top_k):
+    for rank in tl.static_range(Const(ROUTER.top_k)):
         is_best = expert == _first_largest(keys, E)
         ranks, keys = tl.where(is_best, rank, ranks), tl.where(is_best, LOWEST_KEY, keys)
     if ROUTER.renormalize:

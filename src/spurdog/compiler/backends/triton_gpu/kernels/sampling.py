@@ -82,7 +82,7 @@ def adjust(
 def scan(
     logits: F32, adjusted: F32, requests: I32, chunks: F32, vocab: Int, stride: Int, BLOCK: Const
 ) -> None:
-    """For a chunk of a row: the logits' peak and mass, the winner, and the peak and mass that it drew from."""
+    """For a chunk of a row: the logits' peak and mass, the winner, and the peak and mass of its draw."""
     request, token = (
         requests + _REQUEST_WORDS * tl.program_id(0),
         tl.program_id(1) * BLOCK + tl.arange(0, BLOCK),
@@ -252,7 +252,7 @@ def truncate(
 def list_logits(
     logits: F32, requests: I32, lists: I32, results: I32, stride: Int, BLOCK: Const, FEW: Const
 ) -> None:
-    """Writes (token, logit) pairs: of the likeliest tokens, best first, or of those that the request gives."""
+    """Writes (token, logit) pairs: of the likeliest tokens, best first, or of the request's own."""
     number = tl.program_id(0).to(tl.int64)
     request, row, candidates = (
         requests + _REQUEST_WORDS * number,

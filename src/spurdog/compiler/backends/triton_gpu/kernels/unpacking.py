@@ -62,9 +62,9 @@ def _term(
     header: Tensor, block: Tensor, output: Tensor, quarter: Tensor, LAYOUT: Const, TERM: Const
 ) -> Tensor:
     """The product of a term's factors, in f32."""
-    for number in tl.static_range(_count(LAYOUT, TERM)):
-        factor = _factor(header, block, output, quarter, LAYOUT, _factor_of(LAYOUT, TERM, number))
-        product = factor if number == 0 else product * factor  # noqa: F821
+    product = _factor(header, block, output, quarter, LAYOUT, _factor_of(LAYOUT, TERM, 0))
+    for number in tl.static_range(1, _count(LAYOUT, TERM)):
+        product *= _factor(header, block, output, quarter, LAYOUT, _factor_of(LAYOUT, TERM, number))
     return product
 
 

@@ -1,0 +1,94 @@
+"""Bundles of real models' shapes with random weights, written as fast as the disk takes them."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice, product
+from pathlib import Path
+from string import ascii_lowercase
+
+import ml_dtypes
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from spurdog.core.bundle import WEIGHTS
+from spurdog.core.layouts import BF16, Layout, PackedModel
+from spurdog.core.parameters import GROUP
+from spurdog.models import identify
+from spurdog.store.manifest import write_manifest
+from spurdog.weights import archive
+
+_COMMON = {"num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False, "rms_norm_eps": 1e-5}
+_COMMON |= {"max_position_embeddings": 16384, "rope_theta": 5e5}
+SHAPES = {
+    "llama-8b": _COMMON
+    | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 128256}
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8},
+    "qwen3-30b-a3b": _COMMON
+    | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151936}
+    | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+}
+_BLOCKS = 20011  # A prime, so that no two panels are alike.
+_DEVIATION = 0.015
+
+
+def packed_model(name: str) -> PackedModel:
+    """The name is a shape and a weight format, such as "llama-8b/int4"."""
+    shape, weights = name.split("/")
+    return PackedModel.preset(identify(SHAPES[shape])[1], weights)
+
+
+def random_blocks(layout: Layout) -> np.ndarray:
+    """Their weights are normal, since a card's power, and so its clock, depends on the values."""
+    values = np.random.default_rng(0).standard_normal((_BLOCKS, GROUP * GROUP), np.float32)
+    if layout == BF16:
+        return (values * _DEVIATION).astype(ml_dtypes.bfloat16).view(np.uint8)
+    spread = layout.offset / 3
+    codes = (np.rint(values * spread).clip(1 - layout.offset, layout.offset - 1) + layout.offset).astype(
+        np.uint8
+    )
+    if layout.bits == 4:
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    scales = np.full((_BLOCKS, GROUP), _DEVIATION * GROUP**0.5 / spread, np.float16)
+    return np.hstack([codes, scales.view(np.uint8)])
+
+
+def parameter_pieces(model: PackedModel) -> Iterator[tuple[str, list[np.ndarray]]]:
+    """Each parameter's bytes. Every matrix starts somewhere else in one cycle of blocks."""
+    cycles = {layout: random_blocks(layout) for layout in set(model.layouts.values())}
+    layouts = {matrix.name: model.layouts[matrix.weights[0].name] for matrix in model.spec.matrices}
+    for number, (name, size) in enumerate(model.parameter_sizes.items()):
+        if name not in layouts:
+            yield name, [np.ones(size // 4, np.float32).view(np.uint8)]
+            continue
+        cycle = cycles[layouts[name]]
+        first = cycle[number * 7919 % _BLOCKS :].ravel()[:size]
+        whole, rest = divmod(size - len(first), cycle.size)
+        yield name, [first, *[cycle.ravel()] * whole, cycle.ravel()[:rest]]
+
+
+def write_text_files(name: str, folder: Path) -> None:
+    config = SHAPES[name.partition("/")[0]]
+    characters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
+    vocab = [*characters, *islice(words, config["vocab_size"] - len(characters) - 1)]
+    tokenizer = Tokenizer(models.BPE({text: token for token, text in enumerate(vocab)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>"}))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_bundle(name: str, folder: Path) -> Path:
+    model = packed_model(name)
+    folder.mkdir()
+    write_text_files(name, folder)
+    write_manifest(folder, model)  # Before the weights, whose checksum would take longer than writing them.
+    header, offsets = archive.header(model.parameter_sizes)
+    with (folder / WEIGHTS).open("wb") as file:
+        file.write(header)
+        for parameter, pieces in parameter_pieces(model):
+            file.seek(offsets[parameter])
+            file.writelines(pieces)
+    return folder
