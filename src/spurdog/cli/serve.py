@@ -159,5 +159,7 @@ def _tune_interpreter() -> None:
     # Objects from start-up are never freed. Freezing them keeps them out of later garbage collections.
     gc.freeze()
     atexit.register(gc.unfreeze)  # Otherwise IREE's bindings report the frozen objects as leaks.
+    # A large step makes thousands of objects and frees them again. The default would keep scanning those.
+    gc.set_threshold(20_000)
     # After a step, the engine thread waits this long for the GIL if a large request is being parsed.
     sys.setswitchinterval(0.001)

@@ -1,5 +1,6 @@
 """How long a step takes, as a sum over its parts. The scheduler sizes steps by it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ class AttentionCost(NamedTuple):
     def keys(self, start: int) -> int:
         return start if self.sliding_window is None else min(start, self.sliding_window - 1)
 
+    def total_keys(self, starts: Sequence[int]) -> int:
+        """Of spans of one token. Each has one more pair than it has keys."""
+        return sum(starts if self.sliding_window is None else map(self.keys, starts))
+
 
 @dataclass(frozen=True, slots=True)
 class StepCost:
@@ -43,6 +48,14 @@ class StepCost:
         seconds = count * self.per_token + outputs * self.per_output
         for group in self.attention:
             seconds += group.per_pair * group.pairs(start, count) + group.per_key * group.keys(start)
+        return seconds
+
+    def of_decodes(self, starts: Sequence[int]) -> float:
+        """The sum over spans of one token with one output."""
+        seconds = len(starts) * (self.per_token + self.per_output)
+        for group in self.attention:
+            keys = group.total_keys(starts)
+            seconds += group.per_pair * (keys + len(starts)) + group.per_key * keys
         return seconds
 
     def of_step(self, start: int, count: int, outputs: int) -> float:

@@ -71,7 +71,8 @@ class LogitsAdjustment:
     """
 
 
-@dataclass(frozen=True, slots=True)
+# A step makes a SamplingSpec, a Span and a SampledToken for each sequence. Frozen ones are slow to make.
+@dataclass(slots=True)
 class SamplingSpec:
     """Asks a row for a sampled token, which is a pure function of the row's logits and these fields."""
 
@@ -109,7 +110,7 @@ class PoolerOutput:
     vector: NDArray[np.float32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SampledToken:
     """The answer to a `RowRequest`. Logprobs are the model's own, before temperature and penalties."""
 
@@ -121,7 +122,7 @@ class SampledToken:
     """An encoder's answer to any request."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence. Those before `start` are already in the KV cache."""
 

@@ -30,13 +30,14 @@ class Sampling:
         self, sequence: SequenceState, sampled: Sequence[SampledToken], scheduler: Scheduler
     ) -> list[tuple[int, SampledToken]]:
         index = self.replies.start
-        reply = self.stream.reply(index)
         if sequence.unscored:
             scores, sampled = sampled[: len(sequence.unscored)], sampled[len(sequence.unscored) :]
             sequence.unscored = sequence.unscored[len(scores) :]
-            reply.prompt_scores += scores
-        for each in sampled[-1:]:  # Any before it were draft tokens, which the sequence has already.
-            sequence.tokens.append(each.token)
-            if sequence.logits_processors and each.token not in reply.end_ids:
-                sequence.logits_processors.accept(each.token)
-        return [(index, each) for each in sampled]
+            self.stream.reply(index).prompt_scores += scores
+        if not sampled:
+            return []
+        last = sampled[-1]  # Any before it were draft tokens, which the sequence has already.
+        sequence.tokens.append(last.token)
+        if sequence.logits_processors and last.token not in self.stream.reply(index).end_ids:
+            sequence.logits_processors.accept(last.token)
+        return [(index, last)] if len(sampled) == 1 else [(index, each) for each in sampled]

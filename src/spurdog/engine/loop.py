@@ -33,6 +33,7 @@ from spurdog.engine.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 30.0
+_NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
 class Host(Protocol):
@@ -311,8 +312,9 @@ class Engine:
                 if running.placeholders is None:
                     answers = self._advance(running.step, result)
                 else:
-                    answers = {sequence: result[sequence] for sequence in running.placeholders}
-                    for sequence in answers:
+                    answers = {}
+                    for sequence in running.placeholders:
+                        answers[sequence] = result[sequence]
                         sequence.tokens.pop()
                 self._publish(answers, to_wake)
                 self._prepare_next_step(answers, self._finished_at - began)
@@ -384,10 +386,13 @@ class Engine:
         new_tokens: dict[Stream, list[tuple[int, SampledToken]]] = {}
         for sequence, sampled in answers.items():
             job: Job = sequence.job
-            if any(math.isnan(each.logprob) for each in sampled):
-                job.stream.fail(EngineError("The model's logits are not finite. Its weights may be damaged."))
-            elif sampled and (tokens := job.update(sequence, sampled, self._scheduler)):
-                new_tokens.setdefault(job.stream, []).extend(tokens)
+            for each in sampled:
+                if math.isnan(each.logprob):
+                    job.stream.fail(EngineError(_NOT_FINITE))
+                    break
+            else:
+                if sampled and (tokens := job.update(sequence, sampled, self._scheduler)):
+                    new_tokens.setdefault(job.stream, []).extend(tokens)
         now = time.perf_counter()
         for stream, tokens in new_tokens.items():
             if kept := stream.publish(tokens, to_wake):

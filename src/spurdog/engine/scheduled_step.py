@@ -31,16 +31,26 @@ class ScheduledStep:
         """Its spans are in the order of `num_tokens`."""
         spans = []
         for sequence, count in self.num_tokens.items():
-            start, drafts = sequence.num_computed, self.drafts.get(sequence, [])
+            start = sequence.num_computed
             end = start + count
-            requests = sequence.requests(end)
-            requests += [sequence.sampling_spec(end + 1 + row) for row in range(len(drafts))]
+            tokens, requests = sequence.tokens[start:end], sequence.requests(end)
+            if drafts := self.drafts.get(sequence):
+                tokens += drafts
+                requests += map(sequence.sampling_spec, range(end + 1, end + 1 + len(drafts)))
             rows = sequence.state.rows
             states = [sequence.state.current, *rows] if rows else ()
-            spans.append(
-                Span(sequence.tokens[start:end] + drafts, start, sequence.page_tables, requests, states)
-            )
+            spans.append(Span(tokens, start, sequence.page_tables, requests, states))
         return StepBatch(spans, self.copies)
+
+    def add_all_decodes(self, sequences: list[SequenceState]) -> bool:
+        """Adds each one's pending token, if they all fit."""
+        count, seconds = len(sequences), self.cost.of_decodes([each.num_computed for each in sequences])
+        room = min(self._tokens_left, self._outputs_left, self._limits.max_num_seqs - len(self.num_tokens))
+        if count > room or seconds > self.seconds_left:
+            return False
+        self.num_tokens.update(dict.fromkeys(sequences, 1))
+        self._spend(count, count, seconds)
+        return True
 
     def add_decode(self, sequence: SequenceState, required: bool) -> bool:
         """Adds a sequence's one pending token if it fits. If it is `required`, it may overrun the time."""

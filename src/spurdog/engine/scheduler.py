@@ -96,10 +96,13 @@ class Scheduler:
             self._make_room_if_oldest(self.waiting.oldest())
             newcomer = self._make_room_for_newcomer()
         active = [sequence for sequence in self.running if not sequence.paused]
-        prompts = [sequence for sequence in active if sequence.num_pending > 1]
+        prompts, decoding = list[SequenceState](), list[SequenceState]()
+        for sequence in active:
+            if pending := sequence.num_pending:
+                (prompts if pending > 1 else decoding).append(sequence)
         if prompts and prompts[0] is active[0]:  # Or newer beams could take every row of the step.
             self._add_chunk(prompts[0], step, 0, required=True)
-        self._schedule_decodes(step, [sequence for sequence in active if sequence.num_pending == 1])
+        self._schedule_decodes(step, decoding)
         if newcomer:
             self._admit(newcomer, step, 1 - _OLDEST_SHARE, required=True)
         if prompts or self.waiting:
@@ -181,6 +184,8 @@ class Scheduler:
         return newcomer
 
     def _schedule_decodes(self, step: ScheduledStep, decoding: list[SequenceState]) -> None:
+        if step.add_all_decodes(decoding):
+            return
         for offset in range(len(decoding)):
             index = (self._next_decode + offset) % len(decoding)
             if not step.add_decode(decoding[index], required=not offset):

@@ -87,6 +87,7 @@ class SequenceState:
         self.vocab_size = vocab_size
         self.scored_tokens: tuple[int, ...] = ()
         self._params = params
+        self._top_logprobs = max(params.top_logprobs or 0, params.num_beams if params.num_beams > 1 else 0)
         self._choice = choice
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._hashes = prompt.page_hashes
@@ -114,6 +115,8 @@ class SequenceState:
 
     def requests(self, end: int) -> list[RowRequest]:
         """What is asked of the rows before `end`."""
+        if not self.unscored:
+            return [self.sampling_spec(end)] if end == len(self.tokens) else []
         top = self._params.prompt_logprobs or 0
         scores: list[RowRequest] = [
             ScoringSpec(self.tokens[row + 1], top, self.vocab_size)
@@ -131,7 +134,7 @@ class SequenceState:
             params.top_p,
             params.top_k,
             params.min_p,
-            max(params.top_logprobs or 0, params.num_beams if params.num_beams > 1 else 0),
+            self._top_logprobs,
             self.logits_processors.adjustment() if self.logits_processors else None,
             self.scored_tokens,
         )

@@ -76,13 +76,18 @@ class CostModel:
         self.cost = self._estimate()
 
     def _amounts(self, batch: StepBatch) -> tuple[float, ...]:
-        products = pairs = keys = 0.0
-        for span in batch.spans:
-            products += len(span.tokens) * self._token + len(span.requests) * self._output
-            for group in self._attention:
+        starts = [span.start for span in batch.spans if len(span.tokens) == 1]
+        longer = [span for span in batch.spans if len(span.tokens) > 1]
+        rows = len(starts) + sum(len(span.tokens) for span in longer)
+        products = rows * self._token + sum([len(span.requests) for span in batch.spans]) * self._output
+        pairs = keys = 0.0
+        for group in self._attention:
+            seen = group.total_keys(starts)
+            pairs += group.per_pair * (seen + len(starts))
+            keys += group.per_key * seen
+            for span in longer:
                 pairs += group.per_pair * group.pairs(span.start, len(span.tokens))
                 keys += group.per_key * group.keys(span.start)
-        rows = sum(len(span.tokens) for span in batch.spans)
         return self._weight_bytes(rows) + len(batch.spans) * self._state_bytes, products, pairs, keys
 
     def _weight_bytes(self, rows: int) -> float:

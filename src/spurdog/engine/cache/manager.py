@@ -17,6 +17,7 @@ class KvCacheManager:
         ]
         self.prefix_caching = prefix_caching and not limits.whole_prompts
         self._page_tokens = limits.page_tokens
+        self._has_windows = any(group.sliding_window for group in limits.cache_groups)
         self.states = None
         if limits.state_slots:
             saves_memory = max_idle_tokens is not None
@@ -121,6 +122,8 @@ class KvCacheManager:
         size = self._page_tokens
         if self.states:
             self.states.advance(sequence, start)
+        if start // size == sequence.num_computed // size and not self._has_windows:
+            return
         filled = range(start // size, sequence.num_computed // size) if self.prefix_caching else ()
         for group, table, first in self._tables(sequence):
             for index in filled:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from spurdog.core.options import SamplingParams
-from spurdog.core.outputs import FinishReason, GenerationOutput, ToolCall, Usage
+from spurdog.core.outputs import FinishReason, GenerationOutput, ToolCall, TopLogprobs, Usage
 from spurdog.core.step import PoolerOutput, SampledToken
 from spurdog.core.text import Detokenizer, OutputFormat, Parser, Piece, Tokenizer
 
@@ -22,7 +22,8 @@ class Reply:
     """Its stream's lock guards it.
 
     Each `append`, and a `cancel`, is one event with one piece of text. Only the last can lack a token,
-    so one number is a position in all the lists.
+    so one number is a position in all the lists. They hold no object that the garbage collector would have
+    to visit for each token, unless there is a parser.
     """
 
     def __init__(
@@ -46,14 +47,18 @@ class Reply:
         self._decoding: _Decoding | None = None
         """Only from the first token to the last, since a request may queue or keep thousands of replies."""
         self._stop_reason: str | int | None = None
-        self._tokens: list[SampledToken] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._tops: list[TopLogprobs] = []
+        self._texts: list[str] = []
         self._pieces: list[Piece] = []
+        """The parser's."""
         self._offsets: list[int] = []
         self._chars = self._forgotten = 0
 
     @property
     def events(self) -> int:
-        return len(self._pieces)
+        return len(self._texts)
 
     def append(self, sampled: SampledToken) -> bool:
         """Takes the next token, and says whether it is part of the reply."""
@@ -70,15 +75,19 @@ class Reply:
         self._decoding = self._decoding or self._start_decoding(self._tokenizer)
         detokenizer, for_offsets, parser = self._decoding
         text = detokenizer.push(token, len(self._tokens) >= self._params.min_tokens)
-        self._tokens.append(sampled)
+        self._tokens.append(token)
+        self._logprobs.append(sampled.logprob)
+        self._tops.append(sampled.top)
         self._offsets.append(self._chars)
         self._chars += len(for_offsets.push(token) if for_offsets else text)
         if detokenizer.stopped is not None:
             self._finish(None, text, "stop")  # If the token is a marker, it is part of the stop string.
         elif len(self._tokens) == self.max_tokens:
             self._finish(token, text, "length")
+        elif parser:
+            self._add(parser.push(token, text, False))
         else:
-            self._pieces.append(parser.push(token, text, False) if parser else Piece(text))
+            self._texts.append(text)
         return True
 
     def cancel(self) -> None:
@@ -86,24 +95,22 @@ class Reply:
         self.finish_reason, self._stop_reason = "length", "cancelled"
 
     def since(self, event: int) -> GenerationOutput:
-        tokens, pieces = self._tokens[event:], self._pieces[event:]
         scored = not event and len(self.prompt_scores) == len(self._prompt) - 1
-        scores = self.prompt_scores if scored else []
-        parsed = self._output_format.parser is not None
+        scores, pieces = self.prompt_scores if scored else [], self._pieces[event:]
         return GenerationOutput(
-            generated_ids=[sampled.token for sampled in tokens],
-            generated_log_probs=[sampled.logprob for sampled in tokens],
-            text="".join([piece.text for piece in pieces]),
+            generated_ids=self._tokens[event:],
+            generated_log_probs=self._logprobs[event:],
+            text="".join(self._texts[event:]),
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
-            top_logprobs=[sampled.top for sampled in tokens],
+            top_logprobs=self._tops[event:],
             text_offsets=self._offsets[event:],
             usage=Usage(len(self._prompt), len(self._tokens), self.cached_tokens),
-            reasoning_content="".join([piece.reasoning for piece in pieces]) if parsed else "",
-            tool_calls=_joined(pieces) if parsed else [],
+            reasoning_content="".join([piece.reasoning for piece in pieces]) if pieces else "",
+            tool_calls=_joined(pieces) if pieces else [],
             prompt_token_ids=[] if event else list(self._prompt),
-            prompt_logprobs=[score.logprob for score in scores],
-            prompt_top_logprobs=[score.top for score in scores],
+            prompt_logprobs=[score.logprob for score in scores] if scores else [],
+            prompt_top_logprobs=[score.top for score in scores] if scores else [],
             embedding=self._output_format.embed(self.pooled)
             if self.pooled and self._output_format.embed
             else None,
@@ -116,7 +123,7 @@ class Reply:
         """Frees the top logprobs of the tokens before event `end`."""
         if self._params.top_logprobs:
             read = slice(self._forgotten, end)
-            self._tokens[read] = [replace(sampled, top=()) for sampled in self._tokens[read]]
+            self._tops[read] = [()] * len(self._tops[read])
             self._forgotten = end
 
     def _start_decoding(self, tokenizer: Tokenizer) -> _Decoding:
@@ -127,6 +134,11 @@ class Reply:
             parser() if parser else None,
         )
 
+    def _add(self, piece: Piece) -> None:
+        self._texts.append(piece.text)
+        if self._output_format.parser:
+            self._pieces.append(piece)
+
     def _finish(self, token: int | None, text: str, reason: FinishReason) -> None:
         piece = Piece()
         if self._decoding:
@@ -135,7 +147,7 @@ class Reply:
                 text += detokenizer.flush()
             piece = parser.push(token, text, True) if parser else Piece(text)
             self._stop_reason = detokenizer.stopped
-        self._pieces.append(piece)
+        self._add(piece)
         # A finished reply's handle must not keep a closed model's tokenizer alive.
         self._decoding = self._tokenizer = None
         if self._stop_reason is not None:

@@ -75,10 +75,9 @@ class Stream:
             kept = 0
             self._latest = {}
             for index, sampled in tokens:
-                if self.reply(index).finish_reason:
+                if (reply := self.reply(index)).finish_reason:
                     continue  # It ended among the draft tokens that this step accepted.
-                reply = self._mark(index)
-                if not reply.events:
+                if not self._mark(index, reply):
                     self._unread_size += sum(1 + len(score.top) for score in reply.prompt_scores)
                 self._unread_size += 1 + len(sampled.top)
                 kept += reply.append(sampled)
@@ -164,8 +163,9 @@ class Stream:
                 return
             self._latest = {}
             for index in range(self.num_replies):
-                if not self.reply(index).finish_reason:
-                    self._mark(index).cancel()
+                if not (reply := self.reply(index)).finish_reason:
+                    self._mark(index, reply)
+                    reply.cancel()
             self._status, self._unfinished = GenerationStatus.STOPPED, 0
         self._notify(self)
         wake(self._waiters.copy())
@@ -181,11 +181,12 @@ class Stream:
     def _outputs(self, starts: dict[int, int]) -> Outputs:
         return {index: self.reply(index).since(starts[index]) for index in sorted(starts)}
 
-    def _mark(self, index: int) -> Reply:
-        reply = self.reply(index)
-        self._unread.setdefault(index, reply.events)
-        self._latest.setdefault(index, reply.events)
-        return reply
+    def _mark(self, index: int, reply: Reply) -> int:
+        """Notes that the reply is about to get an event, and gives that event's number."""
+        event = reply.events
+        self._unread.setdefault(index, event)
+        self._latest.setdefault(index, event)
+        return event
 
     def _check(self) -> None:
         if self.dropped:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -233,5 +233,5 @@ class _Step:
             results = executor._host["download"].words[: self._result_words].copy()
             answers = sampling.decode(self._requests, results, executor._spec.vocab_size)
         executor._observe(self._batch, self._started)
-        rest = iter(answers)
-        return [list(islice(rest, len(span.requests))) for span in self._batch.spans]
+        ends = accumulate([len(span.requests) for span in self._batch.spans], initial=0)
+        return [answers[start:end] for start, end in pairwise(ends)]

@@ -1,8 +1,7 @@
 """Writes a batch as the plan that `core.recording` describes."""
 
-from array import array
+import struct
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from spurdog.core.step import Capabilities, Span
 Ints = NDArray[np.int32]
 _LEAST_WORDS = 1024
 _PARTIALS_BYTES = 2**28
+_NO_ITEMS = np.zeros((0, ITEM_WORDS), np.int32)
 
 
 def padded(count: int) -> int:
@@ -48,8 +48,8 @@ class Planner:
 
     def write(self, spans: Sequence[Span], plan: Ints) -> dict[str, int]:
         """Gives the padded counts."""
-        facts = chain.from_iterable([(span.start, len(span.tokens), len(span.requests)) for span in spans])
-        starts, lengths, requests = np.fromiter(facts, np.int32, 3 * len(spans)).reshape(-1, 3).T
+        starts, lengths = _ints([span.start for span in spans]), _ints([len(span.tokens) for span in spans])
+        requests = _ints([len(span.requests) for span in spans])
         ends, firsts, groups = starts + lengths, lengths.cumsum() - lengths, len(self._windows)
         span_of, offset = _spread(lengths)
         positions = starts[span_of] + offset
@@ -62,9 +62,9 @@ class Planner:
 
         rows = parts["rows"] = np.full((padded(len(span_of)), row_words(groups)), -1, np.int32)
         rows[:, :2], real = 0, rows[: len(span_of)]
-        real[:, 0], real[:, 1] = list(chain.from_iterable([span.tokens for span in spans])), positions
+        real[:, 0], real[:, 1] = _ints([token for span in spans for token in span.tokens]), positions
         if self._has_state:
-            slots = np.array(list(chain.from_iterable(span.states[1:] for span in spans)))
+            slots = _ints([slot for span in spans for slot in span.states[1:]])
             # A slot keeps only the last state that is written to it.
             real[:, 2] = np.where(
                 (np.diff(slots, append=-1) != 0) | (offset == lengths[span_of] - 1), slots, -1
@@ -77,12 +77,11 @@ class Planner:
             "outputs": padded(len(asking)),
             "spans": power_of_two(len(spans)) * self._has_state,
         }
-        tables, pages = array("i"), -(-ends // self._page)
+        pages = -(-ends // self._page)
+        tables = _page_tables(spans, pages.tolist(), groups)
         for group in range(groups):
-            table_at = len(tables) + pages.cumsum() - pages
-            for span, count in zip(spans, pages.tolist(), strict=True):
-                tables.fromlist(list(span.page_tables[group][:count]))
-            real[:, 3 + group] = np.frombuffer(tables, np.int32)[table_at[span_of] + positions // self._page]
+            table_at = group * (len(tables) // groups) + pages.cumsum() - pages
+            real[:, 3 + group] = tables[table_at[span_of] + positions // self._page]
             tiles, segments, merges = self._items(group, firsts, starts, ends, table_at)
             for name, items in ((f"tiles{group}", tiles), (f"segments{group}", segments)):
                 parts[name], counts[name] = items, power_of_two(len(items))
@@ -93,7 +92,7 @@ class Planner:
 
         offsets = plan_offsets(counts, groups)
         plan[: offsets["tables"]] = 0
-        for name, part in (*parts.items(), ("tables", np.frombuffer(tables, np.int32))):
+        for name, part in (*parts.items(), ("tables", tables)):
             plan[offsets[name] : offsets[name] + part.size] = part.ravel()
         return counts | {"words": max(_LEAST_WORDS, power_of_two(offsets["tables"] + len(tables)))}
 
@@ -121,6 +120,8 @@ class Planner:
             np.minimum(key + size, ends[span]),
         )
         merges = _columns(4, firsts, wanted.cumsum() - wanted, wanted)[wanted > 0]
+        if wanted.all():
+            return _NO_ITEMS, segments, merges
 
         span, number = _spread(np.where(wanted, 0, -(-(ends - starts) // height)))
         position = starts[span] + number * height
@@ -135,11 +136,20 @@ class Planner:
             0 * span,
             last_key,
         )
-        return (
-            tiles[np.argsort(-last_key)],
-            segments,
-            merges,
-        )  # The longest go first, so that all end together.
+        # The longest go first, so that all end together.
+        return tiles[np.argsort(-last_key)], segments, merges
+
+
+def _page_tables(spans: Sequence[Span], counts: list[int], groups: int) -> Ints:
+    pages: list[int] = []
+    for group in range(groups):
+        for span, count in zip(spans, counts, strict=True):
+            pages += span.page_tables[group][:count]
+    return _ints(pages)
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)  # Twice as fast as numpy's ways.
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:

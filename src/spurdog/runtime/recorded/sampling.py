@@ -47,7 +47,7 @@ def encode(
 
     pack = REQUEST.pack
     for output, request in enumerate(requests):
-        size = min(request.vocab_size or vocab, vocab)
+        size = request.vocab_size if request.vocab_size and request.vocab_size < vocab else vocab
         listed, given = request.top_logprobs and min(request.top_logprobs, size), 0
         if isinstance(request, ScoringSpec):
             words.append(pack(request.token, 0, 1, 0, 0, size, 0, 0, 0, 0, listed, result_end, 0))
@@ -57,11 +57,8 @@ def encode(
                 lists.append(np.array(request.scored_tokens, np.int32))
                 end += listed
             temperature = 0 if is_greedy(request) else min(request.temperature, MAX_TEMPERATURE)
-            top_p, min_p, top_k = (
-                request.top_p,
-                request.min_p,
-                request.top_k if 0 < request.top_k < size else 0,
-            )
+            top_p, min_p = request.top_p, request.min_p
+            top_k = request.top_k if 0 < request.top_k < size else 0
             truncates = truncates or bool(temperature and (top_k or top_p < 1 or min_p))
             seed, choice, position = request.key
             words.append(

@@ -73,7 +73,7 @@ class Detokenizer:
             return text
         text, is_final = self._decoder.push(token)
         if is_final:
-            return self._release(text, stoppable)
+            return self._release(text, stoppable) if self._search else text
         return self._look_ahead(self._search, text, stoppable) if self._search and text else ""
 
     def flush(self) -> str:
@@ -119,15 +119,20 @@ class Detokenizer:
 class _ByteLevelDecoder:
     """For byte-level tokenizers, whose text is just their tokens' bytes read as UTF-8."""
 
-    __slots__ = ("_partial", "_token_bytes")
+    __slots__ = ("_known", "_partial", "_token_bytes")
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._token_bytes = vocabulary.token_bytes
+        self._token_bytes, self._known = vocabulary.token_bytes, vocabulary.known_texts
         self._partial = b""
 
     def push(self, token: int) -> tuple[str, bool]:
+        starts_whole = not self._partial and token < len(self._known)
+        if starts_whole and (text := self._known[token]) is not None:
+            return text, True
         data = self._partial + self._token_bytes(token)
         text, used = utf_8_decode(data, "replace", False)
+        if starts_whole and used == len(data):
+            self._known[token] = text
         self._partial = data[used:]
         return text, True
 

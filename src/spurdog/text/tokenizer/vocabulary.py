@@ -53,6 +53,8 @@ class Vocabulary:
         self.is_byte_level = decoders == ["ByteLevel"]
         self.has_byte_tokens = "ByteFallback" in decoders
         self._alphabet = _byte_alphabet()
+        self.known_texts: list[str | None] = [None] * self.size
+        """A memo for byte-level decoders, of the tokens that are whole characters."""
         plain = (i for i in range(self.size) if i not in self._added and not self.is_byte(i))
         self.plain_id = next((i for i in plain if self.decode([i]).isalnum()), 0)
         """An ordinary token. Decoding after it gives the text that others have in mid-sentence."""
@@ -118,8 +120,8 @@ class Vocabulary:
             return self.decode([token], skip_special_tokens=False).encode()
         if self.is_byte_level:
             try:
-                return bytes([self._alphabet[letter] for letter in piece])
-            except KeyError:
+                return piece.translate(self._alphabet).encode("latin-1")
+            except UnicodeEncodeError:
                 return piece.encode()
         if self.is_byte(token):
             return bytes.fromhex(piece[3:5])
@@ -145,8 +147,11 @@ def _as_special(token: AddedToken) -> AddedToken:
     return AddedToken(token.content, special=True, **flags)
 
 
-def _byte_alphabet() -> dict[str, int]:
-    """GPT-2's spelling of bytes: the printable ones are themselves, and the rest follow U+00FF."""
+def _byte_alphabet() -> dict[int, int]:
+    """GPT-2's spelling of bytes: the printable ones are themselves, and the rest follow U+00FF.
+
+    It is for `str.translate`, and takes any letter that spells no byte out of Latin-1.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    return dict.fromkeys(others, 0xFFFD) | dict(enumerate(others, 256))
