@@ -11,12 +11,13 @@ TOKENIZER_TESTS := tests/text tests/weights/test_gguf_tokenizers.py tests/api/te
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: help serve test test-all lint format
+.PHONY: help serve test test-all check-gpu lint format
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8080"]   serve a model'
 	@echo 'make test [ARGS="-k stream"]                           run the tests'
 	@echo 'make test-all                                          those and the exhaustive ones, with Vulkan, Chromium, emulated Arm and tokenizers 1.x'
+	@echo 'make check-gpu [ARGS="--device cuda:1"]                check and time a real GPU'
 	@echo 'make lint                                              check style, types and imports'
 	@echo 'make format                                            fix what ruff can'
 
@@ -31,6 +32,9 @@ test-all: $(VENV)/.arm $(VENV)/.tokenizers-1
 		$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 	REQUIRE_TOKENIZERS=1 PYTHONPATH=$(abspath $(VENV))/tokenizers-1 \
 		$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(TOKENIZER_TESTS)
+
+check-gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

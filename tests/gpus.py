@@ -1,4 +1,4 @@
-"""Which GPU the tests in gpu/ run on. They need a process of their own, so `make test` starts a second."""
+"""Which GPU the tests in gpu/ run on. With none chosen they are left to test_interpreted_gpu.py."""
 
 import os
 

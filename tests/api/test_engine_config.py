@@ -14,7 +14,7 @@ from families import FAMILIES, family_tensors, write_family
 from spurdog import LLM, ConfigError
 from spurdog.cli import main
 from spurdog.core.config import EngineConfig
-from spurdog.runtime import executor
+from spurdog.runtime import bundles, executor
 from spurdog.runtime.cost_model import CostModel
 from spurdog.runtime.executor import BundleExecutor
 
@@ -58,7 +58,7 @@ def test_steps_shrink_on_a_device_that_turns_out_slow(tiny_model, batches, monke
     ended = itertools.cycle([False, True])
     clock = SimpleNamespace(perf_counter=lambda: next(ended) * 0.001 * sum(batches[-1]))
     monkeypatch.setattr(executor, "time", clock)
-    monkeypatch.setattr(executor, "CostModel", CostModel)
+    monkeypatch.setattr(bundles, "CostModel", CostModel)
     with LLM(tiny_model, threads=1, prefix_caching=False) as llm:
         llm.generate([[first, *range(99)] for first in [*range(250)] * 2], max_tokens=1)
     # Each token takes a millisecond by that clock, and a step aims for 0.1 s.

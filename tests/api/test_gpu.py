@@ -98,7 +98,8 @@ def test_a_missing_device_is_an_error_before_the_model_is_looked_for(no_drivers,
         ("serve ./absent --port 0 --device cuda --device_ids 0 1", "one GPU"),
         ("compile ./absent -o out --device hip", "give --target"),
         ("compile ./absent -o out --device hip --target avx2", "such as gfx1100"),
-        ("compile ./absent -o out --device cuda --target sm_80", "takes no target"),
+        ("compile ./absent -o out --device vulkan --target sm_80", "takes no target"),
+        ("compile ./absent -o out --device cuda --target sm_75", "don't exist"),
     ],
 )
 def test_an_option_that_cant_be_honoured_is_refused(no_drivers, arguments, words):
@@ -118,7 +119,7 @@ def test_a_card_is_preferred_and_a_number_overrides_that():
 def test_hip_is_built_for_the_architecture_that_its_driver_reports():
     report = "\n- gpu-arch-name: gfx942:sramecc+:xnack-\n- memory-total-global-memory-size: 2048 MB"
     gpu = choose_gpu("hip", driver_reporting(report), None)
-    assert (gpu_target("hip", None, gpu.architecture).name, gpu.memory) == ("hip-gfx942", 2**31)
+    assert (gpu_target("hip", "portable", gpu.architecture).name, gpu.memory) == ("hip-gfx942", 2**31)
     with pytest.raises(ConfigError, match="this GPU is gfx942"):
         gpu_target("hip", "gfx1100", gpu.architecture)
 

@@ -40,6 +40,11 @@ def no_grace(monkeypatch):
     monkeypatch.setattr(grammar_masks, "GRACE_SECONDS", 0)
 
 
+@pytest.fixture(params=[False, True], ids=["one in flight", "two in flight"])
+def rig(make_rig, request):
+    return make_rig(overlaps=request.param)
+
+
 def submit_gated(rig, *prompts, **options):
     grammar = Gated()
     return grammar, rig.submit(*prompts, form=OutputFormat(grammar, param="it"), ignore_eos=False, **options)
@@ -56,8 +61,12 @@ def finish(rig, handle):
     return handle.read_all(0)
 
 
-def test_a_neighbour_finishes_while_masks_that_fill_every_slot_are_stuck(make_rig):
-    rig, options = make_rig(spans=4), {"n": 4, "max_tokens": 6, "temperature": 1, "seed": 3}
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_neighbour_finishes_while_masks_that_fill_every_slot_are_stuck(make_rig, overlaps):
+    rig, options = (
+        make_rig(spans=4, overlaps=overlaps),
+        {"n": 4, "max_tokens": 6, "temperature": 1, "seed": 3},
+    )
     grammar, slow = submit_gated(rig, [1, 2], **options)
     rig.drain()
     neighbour = rig.submit([5], max_tokens=9)

@@ -72,6 +72,7 @@ def test_any_history_gives_the_plain_loops_tokens_and_scores(make_rig):
             rows=rng.choice([3, 16]),
             spans=rng.choice([2, 8]),
             cost=step_cost(*(rng.choice([0, 0.02]) for _ in range(4))),
+            overlaps=seed % 2 == 1,
         )
         stem, requests = rng.choices(range(VOCAB), k=20), []
         for _ in range(6):

@@ -2,14 +2,12 @@ import pytest
 from fake_cuda import build_driver
 from gpus import CHOSEN, IS_INTERPRETED
 
-from spurdog.core.recording import triton_version
+collect_ignore_glob = [] if CHOSEN else ["test_*.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def interpreter(tmp_path_factory):
     """Its state, or None on a card."""
-    if not (CHOSEN and triton_version()):
-        pytest.skip("it needs SPURDOG_TEST_GPU and the extra gpu. See docs/hardware.md")
     if not IS_INTERPRETED:
         return None
     import interpreted_gpu

@@ -22,7 +22,7 @@ URL = "http://127.0.0.1:8001"
         (["route", URL, "--request-timeout=0"], "not in the range"),
         (["route", URL, "--api-key="], "printable ASCII"),
         (["serve", "model", "--replicas=100000"], "need a core each"),
-        (["serve", "model", "--replicas=2", "--device=cuda"], "on each GPU"),
+        (["serve", "model", "--replicas=2", "--device=cuda:1"], "on each GPU"),
         (["serve", "model", "--replicas=2", "--cors-origin=*"], "--cors-origin can't go with --replicas"),
         (["serve", "model", "--replicas=2", "--root-path=/a"], "--root-path can't go with --replicas"),
     ],

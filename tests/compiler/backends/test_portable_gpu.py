@@ -82,6 +82,6 @@ def test_batch_invariance_over_chunks_neighbours_and_unused_slots(vulkan, folder
 def test_the_other_drivers_programs_compile(tmp_path, driver, architecture, family, weights, mark):
     _, spec = identify(FAMILIES[family])
     compile_program(
-        PackedModel.preset(spec, weights), gpu_target(driver, architecture, None), tmp_path / "p.vmfb"
+        PackedModel.preset(spec, weights), gpu_target(driver, "portable", architecture), tmp_path / "p.vmfb"
     )
     assert mark in (tmp_path / "p.vmfb").read_bytes()

@@ -67,15 +67,20 @@ class Tiles:
 
     def for_matmul(self, role: str, layout: Layout, weights: int) -> list[Tile]:
         stages = 3 if self.architecture.startswith("sm_") else 2
-        few, more = Tile(16, 64, 128, stages=stages), Tile(64, 64, 64, stages=stages)
+        # These are the largest that spill no registers.
+        few = Tile(16, 64, 64 if self.architecture.startswith("gfx11") else 128, stages=stages)
+        more = Tile(64, 64, 64, stages=stages)
         if weights < _SMALL_WEIGHTS:  # More kernels would only take longer to compile.
             return [few] * 2 + [more] * 6
         # Other layouts need more registers and shared memory than were measured.
         if layout.block_words <= GROUP * layout.bits + 16 and not (layout.header_words or layout.table):
             measured, kind = _measured(self.architecture), f"{layout.bits} bits"
-            if tiles := measured.get(f"{kind}/{_ROLES.get(role, role)}", measured.get(f"{kind}/output")):
+            similar = None if role.startswith("expert_") else measured.get(f"{kind}/output")
+            if tiles := measured.get(f"{kind}/{_ROLES.get(role, role)}", similar):
                 return list(tiles)
-        many = more if role.startswith("expert_") else Tile(128, 128, 64, warps=8, stages=stages)
+        many = Tile(128, 128, 64, warps=8, stages=stages)
+        if role.startswith("expert_") or self.architecture.startswith(("sm_12", "gfx11")):
+            many = more._replace(outputs=128, warps=8)
         return [few, few, few._replace(rows=32), more, more, *[many] * 3]
 
     def for_attention(self, head_size: int) -> tuple[list[Tile], Tile]:
