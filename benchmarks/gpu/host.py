@@ -17,6 +17,7 @@ import rates
 
 from spurdog import LLM
 from spurdog.api.models import Model
+from spurdog.cli.serve import _tune_interpreter
 from spurdog.compiler.backends.triton_gpu.backend import TritonBackend
 from spurdog.compiler.backends.triton_gpu.tiles import Tiles
 from spurdog.compiler.forward import forward
@@ -103,5 +104,7 @@ def step_seconds(llm: LLM, work: rates.Work) -> float:
 if __name__ == "__main__":
     work = rates.Work(int(sys.argv[1]) if sys.argv[1:] else 256, 512)
     with tempfile.TemporaryDirectory() as folder, null_llm(Path(folder)) as llm:
-        times = sorted(1e3 * step_seconds(llm, work) for _ in range(7))
-    print(f"{work}: {times[3]:.2f} ms a step (from {times[0]:.2f} to {times[-1]:.2f})")
+        for settings in ("Python's", "the server's"):
+            times = sorted(1e3 * step_seconds(llm, work) for _ in range(7))
+            print(f"{work}, with {settings} garbage collection: {times[3]:.2f} ms a step")
+            _tune_interpreter()

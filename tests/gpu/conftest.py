@@ -6,14 +6,17 @@ collect_ignore_glob = [] if CHOSEN else ["test_*.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)
-def interpreter(tmp_path_factory):
+def interpreter(tmp_path_factory, cache):
     """Its state, or None on a card."""
     if not IS_INTERPRETED:
-        return None
+        yield None
+        return
     import interpreted_gpu
 
     interpreted_gpu.install(build_driver(tmp_path_factory.mktemp("cuda")))
-    return interpreted_gpu.state
+    with pytest.MonkeyPatch.context() as patch:  # Its programs mean nothing to another process.
+        patch.setenv("SPURDOG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield interpreted_gpu.state
 
 
 @pytest.fixture(autouse=True)

@@ -13,12 +13,13 @@ from spurdog.compiler.backends.triton_gpu import attention, matmuls, recorder
 from spurdog.compiler.backends.triton_gpu.tiles import Tile
 from spurdog.core.config import TensorCoreConfig
 from spurdog.runtime.recorded import trial_steps
+from spurdog.store import cache
 
 FASTER, FASTEST_BUT_TOO_LARGE = Tile(16, 128, 64), Tile(16, 64, 64, stages=5)
 
 
 @pytest.mark.exhaustive
-def test_the_fastest_tile_with_the_same_bits_is_kept_and_used(tmp_path, monkeypatch, cache):
+def test_the_fastest_tile_with_the_same_bits_is_kept_and_used(tmp_path, monkeypatch):
     compile_kernels = recorder.compile_kernels
 
     def with_one_too_large(kernels, architecture):
@@ -50,7 +51,7 @@ def test_the_fastest_tile_with_the_same_bits_is_kept_and_used(tmp_path, monkeypa
     before = reply()
     said = CliRunner().invoke(main, ["tune", str(folder), "--device", DEVICE], catch_exceptions=False).output
     assert "20000.00 ms with the default tiles, 15000.00 ms tuned. 5 of 10 tiles were discarded" in said
-    [saved] = cache.glob("tiles/*/tiles.json")
+    [saved] = cache.root().glob("tiles/*/tiles.json")
     assert [Tile(*tiles[0]) for name, tiles in json.loads(saved.read_text()).items() if "int8" in name] == [
         FASTER
     ] * 5

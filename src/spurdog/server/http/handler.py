@@ -26,6 +26,11 @@ MAX_UNREAD = 2**13
 """In tokens and logprobs. A stream pauses while its client is this far behind."""
 MAX_REPLY = 2**23
 """In the same unit, for a reply that doesn't stream."""
+MANY_REQUESTS, CHUNK_SECONDS = 32, 0.00015
+"""Among more requests than this, a stream rests this long for each between its chunks, so its tokens merge.
+
+A GPU makes tokens faster than they can be sent one by one, and sending takes the GIL from the engine.
+"""
 
 
 class ProtocolAdapter(ABC):
@@ -112,7 +117,7 @@ class RequestHandler(Response):
                         self._tracker.add_ids(in_flight, adapter.ids())
                         handles = await offload(partial(_submit, in_flight, adapter))
                         if adapter.stream:
-                            events = _EventStream(send, in_flight.request_id)
+                            events = _EventStream(send, in_flight.request_id, self._tracker)
                             await events.send_outputs(adapter, handles)
                             return partial(events.finish, adapter.render_final_events(None))
                         outputs = [output for handle in handles for output in await handle.aread_all()]
@@ -143,7 +148,7 @@ class RequestHandler(Response):
 class _EventStream:
     """Server-sent events, unbuffered: while a slow client blocks a write, the handle merges its outputs."""
 
-    def __init__(self, send: Send, request_id: str) -> None:
+    def __init__(self, send: Send, request_id: str, tracker: RequestTracker) -> None:
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
@@ -151,7 +156,7 @@ class _EventStream:
             (b"x-request-id", request_id.encode()),
         ]
         self._writer = BodyWriter(send, 200, headers)
-        self._turn = asyncio.Lock()
+        self._turn, self._tracker = asyncio.Lock(), tracker
 
     async def send_outputs(self, adapter: ProtocolAdapter, handles: Sequence[GenerationHandle]) -> None:
         await self._writer.send_head()
@@ -160,6 +165,10 @@ class _EventStream:
                 async for outputs in reads:
                     async with self._turn:
                         await self._writer.write(adapter.render_events(outputs))
+                    if (count := len(self._tracker)) > MANY_REQUESTS and not any(
+                        each.finish_reason for each in outputs.values()
+                    ):
+                        await asyncio.sleep(count * CHUNK_SECONDS)
 
     async def finish(self, events: str) -> None:
         await self._writer.write([events], last=True)

@@ -63,10 +63,10 @@ class RequestTracker:
         check_timeout(timeout)
         self.timeout = timeout
         self._by_id: dict[str, InFlightRequest] = {}
-        self._accepting = True
+        self._accepting, self._count = True, 0
 
-    def __bool__(self) -> bool:
-        return bool(self._by_id)
+    def __len__(self) -> int:
+        return self._count
 
     @contextmanager
     def track(self, prefix: str, client_id: str | None) -> Iterator[InFlightRequest]:
@@ -79,9 +79,11 @@ class RequestTracker:
             self._check_free(client_id)
         in_flight = InFlightRequest(prefix + secrets.token_hex(16), client_id)
         self._by_id.update(dict.fromkeys(in_flight.ids, in_flight))
+        self._count += 1
         try:
             yield in_flight
         finally:
+            self._count -= 1
             in_flight.drop()
             for name in in_flight.ids:
                 del self._by_id[name]
