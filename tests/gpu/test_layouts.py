@@ -102,4 +102,4 @@ def test_a_layout_gives_the_values_that_it_stands_for(tmp_path, name):
     reader = Reader(dict(zip(ROLES, MODELS[name], strict=True)))
     found = logits_of(tmp_path / "packed", reader, reader.layouts)
     expected = logits_of(tmp_path / "bf16", reader, dict.fromkeys(ROLES, BF16))
-    assert row_errors(found, expected).max() < 0.01
+    assert row_errors(found, expected).max() < 0.025  # Scales and minimums are rounded to bf16.
