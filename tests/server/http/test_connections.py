@@ -130,3 +130,18 @@ def test_commas_and_brackets_in_strings_are_not_values(monkeypatch, piece):
     for more in (b",", b"["):
         with pytest.raises(wire.APIError):
             wire._check_value_count(body + more)
+
+
+def test_among_many_requests_a_streams_tokens_merge_and_none_is_lost(served, monkeypatch):
+    body = body_for(COMPLETIONS, max_tokens=30, temperature=0, return_token_ids=True)
+    expected = served.http.post(COMPLETIONS, json=body).json()["choices"][0]["token_ids"]
+    monkeypatch.setattr(handler, "MANY_REQUESTS", 0)
+    monkeypatch.setattr(handler, "CHUNK_SECONDS", 1.5)
+    served.gate.shut()
+    with served.http.stream("POST", COMPLETIONS, json=body | {"stream": True}) as reply:
+        for _ in range(20):
+            served.gate.step()
+        served.gate.open()
+        events = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")]
+    chunks = [event["choices"][0]["token_ids"] for event in events]
+    assert [token for chunk in chunks for token in chunk] == expected and len(chunks) < 8

@@ -33,6 +33,7 @@ class Planner:
         assert program.recording
         self._recording, self._windows, self._page = program.recording, windows, program.page_tokens
         self._has_state, self._sees_ahead = bool(program.state_bytes), limits.whole_prompts
+        self._tables: dict[int, tuple[list[int], bytes]] = {}
         each = -(-limits.max_context // program.recording.segment_tokens)
         self.max_segments = min(
             limits.max_num_seqs * each, max(each, _PARTIALS_BYTES // self._recording.segment_bytes)
@@ -78,7 +79,7 @@ class Planner:
             "spans": power_of_two(len(spans)) * self._has_state,
         }
         pages = -(-ends // self._page)
-        tables = _page_tables(spans, pages.tolist(), groups)
+        tables = self._page_tables(spans, (4 * pages).tolist())
         for group in range(groups):
             table_at = group * (len(tables) // groups) + pages.cumsum() - pages
             real[:, 3 + group] = tables[table_at[span_of] + positions // self._page]
@@ -95,6 +96,20 @@ class Planner:
         for name, part in (*parts.items(), ("tables", tables)):
             plan[offsets[name] : offsets[name] + part.size] = part.ravel()
         return counts | {"words": max(_LEAST_WORDS, power_of_two(offsets["tables"] + len(tables)))}
+
+    def _page_tables(self, spans: Sequence[Span], sizes: list[int]) -> Ints:
+        """Most are as in the last step, and comparing a table is far quicker than converting it."""
+        earlier, parts = self._tables, []
+        self._tables = known = {}
+        for group in range(len(self._windows)):
+            for span, size in zip(spans, sizes, strict=True):
+                table = span.page_tables[group]
+                found = earlier.get(key := id(table))
+                if not found or found[0] != table:
+                    found = list(table), _ints(table).tobytes()
+                known[key] = found
+                parts.append(found[1][:size])
+        return np.frombuffer(b"".join(parts), np.int32)
 
     def _items(
         self, group: int, firsts: Ints, starts: Ints, ends: Ints, tables: Ints
@@ -140,15 +155,7 @@ class Planner:
         return tiles[np.argsort(-last_key)], segments, merges
 
 
-def _page_tables(spans: Sequence[Span], counts: list[int], groups: int) -> Ints:
-    pages: list[int] = []
-    for group in range(groups):
-        for span, count in zip(spans, counts, strict=True):
-            pages += span.page_tables[group][:count]
-    return _ints(pages)
-
-
-def _ints(values: list[int]) -> Ints:
+def _ints(values: Sequence[int]) -> Ints:
     return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)  # Twice as fast as numpy's ways.
 
 
