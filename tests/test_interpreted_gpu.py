@@ -19,7 +19,18 @@ from spurdog.core.recording import triton_version
 def test_requests_run_from_llm_down_to_the_kernels(tmp_path, marks):
     build_driver(tmp_path)  # It skips where that can't be done.
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", marks, f"--basetemp={tmp_path / 'gpu'}", "tests/gpu"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-n",
+            "2",
+            "-m",
+            marks,
+            f"--basetemp={tmp_path / 'gpu'}",
+            "tests/gpu",
+        ],
         cwd=Path(__file__).parents[1],
         env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         | {"SPURDOG_TEST_GPU": "interpreter"},

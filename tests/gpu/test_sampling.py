@@ -78,6 +78,7 @@ def test_greedy_choices_scores_and_top_logprobs_are_the_hosts(sample):
     assert scored.pooled.vector.tolist() == sample.logits[[8000, 3]].tolist()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "limits",
     [
