@@ -7,6 +7,7 @@ import logging
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -359,7 +360,7 @@ class Engine:
         """Whether its span is kept. It may have ended in the step before, or lacked its grammar's mask."""
         if not sequence.page_tables:
             return False
-        if (grammar := sequence.grammar) and grammar.missed:
+        if sequence.logits_processors and (grammar := sequence.grammar) and grammar.missed:
             grammar.missed = False
             self._block(sequence)
             return False
@@ -383,7 +384,7 @@ class Engine:
         return answers
 
     def _publish(self, answers: Answers, to_wake: list[Waiter]) -> None:
-        new_tokens: dict[Stream, list[tuple[int, SampledToken]]] = {}
+        new_tokens: dict[Stream, list[tuple[int, SampledToken]]] = defaultdict(list)
         for sequence, sampled in answers.items():
             job: Job = sequence.job
             for each in sampled:
@@ -392,7 +393,7 @@ class Engine:
                     break
             else:
                 if sampled and (tokens := job.update(sequence, sampled, self._scheduler)):
-                    new_tokens.setdefault(job.stream, []).extend(tokens)
+                    new_tokens[job.stream] += tokens
         now = time.perf_counter()
         for stream, tokens in new_tokens.items():
             if kept := stream.publish(tokens, to_wake):
@@ -405,9 +406,9 @@ class Engine:
 
     def _prepare_next_step(self, answers: Answers, step_seconds: float) -> None:
         """Ends what has finished, starts the next masks, and blocks what must wait."""
-        by_stream: dict[Stream, list[SequenceState]] = {}
+        by_stream: dict[Stream, list[SequenceState]] = defaultdict(list)
         for sequence in answers:
-            by_stream.setdefault(sequence.job.stream, []).append(sequence)
+            by_stream[sequence.job.stream].append(sequence)
         for stream, sequences in by_stream.items():
             if stream.dropped or stream.ended:
                 self._retire(stream)

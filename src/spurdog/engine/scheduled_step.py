@@ -33,10 +33,11 @@ class ScheduledStep:
         for sequence, count in self.num_tokens.items():
             start = sequence.num_computed
             end = start + count
-            tokens, requests = sequence.tokens[start:end], sequence.requests(end)
+            # Python reuses tuples, whereas new lists would bring on its garbage collector.
+            tokens, requests = tuple(sequence.tokens[start:end]), sequence.requests(end)
             if drafts := self.drafts.get(sequence):
-                tokens += drafts
-                requests += map(sequence.sampling_spec, range(end + 1, end + 1 + len(drafts)))
+                tokens += tuple(drafts)
+                requests += tuple(map(sequence.sampling_spec, range(end + 1, end + 1 + len(drafts))))
             rows = sequence.state.rows
             states = [sequence.state.current, *rows] if rows else ()
             spans.append(Span(tokens, start, sequence.page_tables, requests, states))

@@ -113,16 +113,16 @@ class SequenceState:
         """The first position whose logits are needed. So are those of each after it."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
-    def requests(self, end: int) -> list[RowRequest]:
+    def requests(self, end: int) -> tuple[RowRequest, ...]:
         """What is asked of the rows before `end`."""
         if not self.unscored:
-            return [self.sampling_spec(end)] if end == len(self.tokens) else []
+            return (self.sampling_spec(end),) if end == len(self.tokens) else ()
         top = self._params.prompt_logprobs or 0
-        scores: list[RowRequest] = [
+        scores = tuple(
             ScoringSpec(self.tokens[row + 1], top, self.vocab_size)
             for row in self.unscored[: max(0, end - self.unscored.start)]
-        ]
-        return [*scores, self.sampling_spec(end)] if end == len(self.tokens) else scores
+        )
+        return (*scores, self.sampling_spec(end)) if end == len(self.tokens) else scores
 
     def sampling_spec(self, position: int) -> SamplingSpec:
         """Its random key depends on the position, so no history of steps can change the token."""

@@ -234,4 +234,5 @@ class _Step:
             answers = sampling.decode(self._requests, results, executor._spec.vocab_size)
         executor._observe(self._batch, self._started)
         ends = accumulate([len(span.requests) for span in self._batch.spans], initial=0)
-        return [answers[start:end] for start, end in pairwise(ends)]
+        every = tuple(answers)
+        return [every[start:end] for start, end in pairwise(ends)]

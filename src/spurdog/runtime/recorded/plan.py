@@ -161,6 +161,8 @@ def _ints(values: Sequence[int]) -> Ints:
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
     """For each of `counts.sum()` entries: whose it is, and which of theirs."""
+    if counts.min(initial=1) == counts.max(initial=1) == 1:
+        return np.arange(len(counts), dtype=np.int32), counts - 1
     owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum() - counts)[owners]
 
