@@ -1,21 +1,25 @@
 """The host's share of a step: `LLM`, the scheduler and the plans, with an executor that runs nothing.
 
-    python benchmarks/gpu/host.py [STREAMS]
+    python benchmarks/gpu/host.py
 
 It needs no GPU. The model has the Llama-3-8B shape's vocabulary.
 """
 
-import sys
+import socket
 import tempfile
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 
 import numpy as np
 import random_bundles
 import rates
 
-from spurdog import LLM
+from spurdog import LLM, create_app
 from spurdog.api.models import Model
 from spurdog.cli.serve import _tune_interpreter
 from spurdog.compiler.backends.triton_gpu.backend import TritonBackend
@@ -24,7 +28,11 @@ from spurdog.compiler.forward import forward
 from spurdog.core.config import EngineConfig
 from spurdog.runtime.devices.driver_thread import DriverThread
 from spurdog.runtime.recorded import executor
+from spurdog.server.http.runner import Runner
 from spurdog.text.processor import TextProcessor
+
+GPU_STEP_SECONDS = 0.0116
+"""cuBLAS's time for 256 streams of that shape on an H200."""
 
 
 class NullQueue:
@@ -101,10 +109,32 @@ def step_seconds(llm: LLM, work: rates.Work) -> float:
     return (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0])
 
 
+def served_rate(llm: LLM, work: rates.Work) -> float:
+    """The clients have a process of their own."""
+    runner = Runner(create_app(llm), 1, print)
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        server = threading.Thread(target=runner.run, args=[[listener]])
+        server.start()
+        try:
+            with ProcessPoolExecutor(1, get_context("spawn")) as clients:
+                return median(clients.map(rates.through_http, [listener.getsockname()[1]] * 5, [work] * 5))
+        finally:
+            runner.should_exit = True
+            server.join()
+
+
+def main() -> None:
+    work = rates.Work(256, 512)
+    with tempfile.TemporaryDirectory() as folder:
+        with null_llm(Path(folder)) as llm:
+            for settings in ("Python's", "the server's"):
+                seconds = median(step_seconds(llm, work) for _ in range(7))
+                print(f"{work}, with {settings} garbage collection: {1e3 * seconds:.2f} ms a step")
+                _tune_interpreter()
+        with null_llm(Path(folder), GPU_STEP_SECONDS) as llm:
+            share = served_rate(llm, work) * GPU_STEP_SECONDS / work.streams
+            print(f"Through HTTP, with steps of {1e3 * GPU_STEP_SECONDS:g} ms: {share:.2f} of their rate")
+
+
 if __name__ == "__main__":
-    work = rates.Work(int(sys.argv[1]) if sys.argv[1:] else 256, 512)
-    with tempfile.TemporaryDirectory() as folder, null_llm(Path(folder)) as llm:
-        for settings in ("Python's", "the server's"):
-            times = sorted(1e3 * step_seconds(llm, work) for _ in range(7))
-            print(f"{work}, with {settings} garbage collection: {times[3]:.2f} ms a step")
-            _tune_interpreter()
+    main()
