@@ -18,7 +18,6 @@ class KvCacheManager:
         self.prefix_caching = prefix_caching and not limits.whole_prompts
         self._page_tokens = limits.page_tokens
         self._has_windows = any(group.sliding_window for group in limits.cache_groups)
-        self._has_forked = False
         self.states = None
         if limits.state_slots:
             saves_memory = max_idle_tokens is not None
@@ -89,7 +88,6 @@ class KvCacheManager:
 
     def fork(self, sequence: SequenceState) -> None:
         """Takes references for a copy of a running sequence."""
-        self._has_forked = True
         if self.states:
             self.states.fork(sequence)
         for group, table, first in self._tables(sequence):
@@ -97,8 +95,8 @@ class KvCacheManager:
 
     def prepare_next_slot(self, sequence: SequenceState, copies: list[PageCopy]) -> bool:
         """Gives the next token a slot that no other sequence shares. Says whether there was room."""
-        if sequence.num_computed % self._page_tokens and not (self._has_forked or self.states):
-            return True  # Only forks share a page that isn't full.
+        if sequence.num_computed % self._page_tokens and sequence.request and not self.states:
+            return True  # Only beams, which have no `request`, share a page that isn't full.
         index = sequence.num_computed // self._page_tokens
         for number, table in enumerate(sequence.page_tables):
             pool = self.groups[number].pool
