@@ -22,7 +22,7 @@ from spurdog.compiler.backends.triton_gpu.triton_compiler import UNALIGNED, func
 
 BF16, Handle = ml_dtypes.bfloat16, interpreter.TensorHandle
 _KEY_BYTES = 64
-state = SimpleNamespace(compiles=False, faults=[], binaries={}, launches=0)
+state = SimpleNamespace(compiles=False, faults=[], binaries={})
 """Unless it `compiles`, a kernel's binary is only a number, which saves a few seconds for each."""
 
 
@@ -103,7 +103,6 @@ def _launch(image, grid, threads, shared, arguments):
         }
         with np.errstate(all="ignore"):
             function[tuple(grid[:3])](*values, **constants)
-        state.launches += 1
     except Exception:  # ctypes would only print it.
         state.faults.append(traceback.format_exc())
 

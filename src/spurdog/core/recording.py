@@ -56,6 +56,11 @@ def triton_version() -> str | None:
     return version if version.startswith(TRITON_SERIES) else None
 
 
+def power_of_two(count: int) -> int:
+    """The least that is no smaller, or 0 for 0."""
+    return count and 1 << (count - 1).bit_length()
+
+
 def buffer_names(groups: int) -> list[str]:
     pools = [f"pool{group}" for group in range(groups)]
     shared = ["weights", "work", "partials", "logits", "scratch", "results"]

@@ -183,7 +183,7 @@ class RecordedExecutor:
 
     def _forward(self, batch: StepBatch, slot: int, counts: dict[str, int]) -> int:
         pools = [pool.buffer for pool in self.pools]
-        self._queue.copy_pages(batch.copies, dict(enumerate(pools)), self._program.page_bytes)
+        self._queue.copy_pages(batch.copies, pools, self._program.page_bytes)
         return self._queue.run(
             "record_forward", self._arguments("plan", slot), slot, [*counts.values(), *self.tiles.values()]
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.bundle import ProgramInterface
-from spurdog.core.recording import ITEM_WORDS, forward_counts, plan_offsets, row_words
+from spurdog.core.recording import ITEM_WORDS, forward_counts, plan_offsets, power_of_two, row_words
 from spurdog.core.step import Capabilities, Span
 
 Ints = NDArray[np.int32]
@@ -20,10 +20,6 @@ def padded(count: int) -> int:
     """A power of two, or from 64 on, a multiple of a quarter of one."""
     step = 1 << (count - 1).bit_length() if count <= 64 else max(64, 1 << count.bit_length() - 3)
     return count + -count % step
-
-
-def power_of_two(count: int) -> int:
-    return count and 1 << (count - 1).bit_length()
 
 
 class Planner:

@@ -1,7 +1,7 @@
 """Records a program's command buffers, keeps them, and runs them in order."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -50,7 +50,7 @@ class CommandQueue:
         self._recordings.move_to_end(key)
         return self._execute(self._recordings[key])
 
-    def copy_pages(self, copies: Sequence[PageCopy], pools: Mapping[int, Any], sizes: Sequence[int]) -> None:
+    def copy_pages(self, copies: Sequence[PageCopy], pools: Sequence[Any], sizes: Sequence[int]) -> None:
         for group, source, target in copies:
             commands, size = rt.HalCommandBuffer(self._hal), sizes[group]
             commands.copy(pools[group], pools[group], source * size, target * size, size)

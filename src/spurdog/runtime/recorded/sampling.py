@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.options import MAX_TOP_LOGPROBS
-from spurdog.core.recording import ADJUSTMENT, REQUEST
+from spurdog.core.recording import ADJUSTMENT, REQUEST, power_of_two
 from spurdog.core.step import LogitsAdjustment, PoolerOutput, RowRequest, SampledToken, ScoringSpec
-from spurdog.runtime.recorded.plan import padded, power_of_two
+from spurdog.runtime.recorded.plan import padded
 from spurdog.runtime.sampling import MAX_TEMPERATURE, is_greedy
 
 MAX_RESULT_WORDS = 4 + 2 * MAX_TOP_LOGPROBS

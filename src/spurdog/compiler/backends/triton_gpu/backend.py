@@ -15,7 +15,6 @@ from spurdog.compiler.backends.triton_gpu.launch import (
     Copy,
     ceil_div,
     launch,
-    power_of_two,
 )
 from spurdog.compiler.backends.triton_gpu.matmuls import Matmuls, Pending, Routes
 from spurdog.compiler.backends.triton_gpu.norms import add_norm, with_weights
@@ -26,7 +25,7 @@ from spurdog.compiler.backends.triton_gpu.tiles import Tiles, choice_name
 from spurdog.core.bundle import ProgramInterface, RecordingInterface
 from spurdog.core.layouts import LAYOUTS, PackedModel
 from spurdog.core.parameters import GROUP, Axis, Matrix
-from spurdog.core.recording import SAMPLING_COUNTS, buffer_names
+from spurdog.core.recording import SAMPLING_COUNTS, buffer_names, power_of_two
 from spurdog.core.spec import (
     Attention,
     Embedding,

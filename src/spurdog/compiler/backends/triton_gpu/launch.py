@@ -1,16 +1,7 @@
 """A kernel's launch, with sizes that may be known only when a step is recorded."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
-
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "addi": int.__add__,
-    "muli": int.__mul__,
-    "divsi": int.__floordiv__,
-    "minsi": min,
-    "maxsi": max,
-}
 
 
 @dataclass(frozen=True)
@@ -45,18 +36,6 @@ Size = int | Symbol
 
 def ceil_div(size: Size, by: int) -> Size:
     return (size + (by - 1)) // by
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def evaluate(size: Size, arguments: Mapping[str, int]) -> int:
-    if isinstance(size, int):
-        return size
-    if not size.operands:
-        return arguments[size.name]
-    return _OPERATIONS[size.name](*(evaluate(each, arguments) for each in size.operands))
 
 
 class Address(NamedTuple):

@@ -12,12 +12,12 @@ from spurdog.compiler.backends.triton_gpu.launch import (
     Symbol,
     ceil_div,
     launch,
-    power_of_two,
 )
 from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Program, Tunable
 from spurdog.compiler.backends.triton_gpu.tiles import Tile
 from spurdog.core.layouts import Layout
 from spurdog.core.parameters import GROUP, Matrix
+from spurdog.core.recording import power_of_two
 from spurdog.core.spec import LmHead, Mlp
 
 _LONGEST_BLOCK = 256

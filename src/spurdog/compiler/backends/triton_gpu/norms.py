@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spurdog.compiler.backend import NormWeights
-from spurdog.compiler.backends.triton_gpu.launch import UNUSED, Address, ceil_div, launch, power_of_two
+from spurdog.compiler.backends.triton_gpu.launch import UNUSED, Address, ceil_div, launch
 from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Program, lines_per_program
+from spurdog.core.recording import power_of_two
 from spurdog.core.spec import Norm
 
 

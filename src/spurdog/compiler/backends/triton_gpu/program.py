@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from spurdog.compiler.backends.triton_gpu.launch import Address, Command, Size, Symbol, power_of_two
+from spurdog.compiler.backends.triton_gpu.launch import Address, Command, Size, Symbol
 from spurdog.compiler.backends.triton_gpu.tiles import Tile, Tiles
 from spurdog.core.layouts import PackedModel
 from spurdog.core.parameters import qualified
-from spurdog.core.recording import forward_counts, plan_offsets, row_words, weight_offsets
+from spurdog.core.recording import forward_counts, plan_offsets, power_of_two, row_words, weight_offsets
 
 _ALIGNMENT = 256
 _BLOCK_VALUES = 1024

@@ -5,6 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from spurdog.core import recording
+
 BF16: Any = tl.pointer_type(tl.bfloat16)
 F32: Any = tl.pointer_type(tl.float32)
 I32: Any = tl.pointer_type(tl.int32)
@@ -15,11 +17,7 @@ Tensor: Any = tl.tensor
 LOG2_E = Const(1.4426950408889634)
 INFINITY = Const(float("inf"))
 LOWEST_KEY = Const(-(2**31))
-
-
-@triton.constexpr_function
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+power_of_two = triton.constexpr_function(recording.power_of_two)
 
 
 @triton.jit
