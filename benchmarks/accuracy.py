@@ -63,9 +63,8 @@ def compare(args: argparse.Namespace) -> None:
     from spurdog.runtime.executor import BundleExecutor
     from spurdog.store.prepare import prepare
 
-    bundle = prepare(
-        args.model, args.weights, {t.name: t for t in TARGETS}[args.target] if args.target else None
-    )
+    target = {t.name: t for t in TARGETS}[args.target] if args.target else None
+    bundle = prepare(args.model, args.weights, target, kv_cache_dtype=args.kv_cache_dtype)
     pages = list(range(WINDOW // bundle.program.interface.page_tokens))
     groups = [KvCacheGroup(len(pages))] * len(bundle.model.spec.cache_groups)
     executor = BundleExecutor(bundle, Cpu(), EngineConfig(), groups, WINDOW)
@@ -99,5 +98,6 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="for reference: a text of your own")
     parser.add_argument("--weights", help="for compare: the weight format")
     parser.add_argument("--target", help="for compare: the kernel set")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "int8"], default="auto", help="for compare")
     arguments = parser.parse_args()
     {"reference": reference, "compare": compare}[arguments.action](arguments)

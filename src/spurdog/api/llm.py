@@ -65,6 +65,8 @@ class LLM:
         max_num_batched_tokens: The tokens in a full step. By default a step is what takes about 0.1 s, up
             to 512 tokens, or 2,048 with Triton's kernels.
         max_num_seqs: The most sequences that run at once. The default is 128, or 256 with Triton's.
+        kv_cache_dtype: "int8" halves the KV cache, at a small cost in accuracy. It needs the CPU. The
+            default, "auto", has 16 bits.
     """
 
     def __init__(
@@ -87,13 +89,18 @@ class LLM:
         draft: str | Path | None = None,
         max_num_batched_tokens: int | None = None,
         max_num_seqs: int | None = None,
+        kv_cache_dtype: Literal["auto", "int8"] | None = None,
     ) -> None:
         engine_config = EngineConfig.from_arguments(locals())
+        if kv_cache_dtype not in (None, "auto", "int8"):
+            raise ConfigError(f"kv_cache_dtype must be 'auto' or 'int8', not {kv_cache_dtype!r}.")
         if draft is not None and speculate == "off":
             raise ConfigError(
                 "A draft model is only for speculation, which is off. Leave out one of the two."
             )
-        open_model = partial(open_bundle, model, weights, target, chat_template)
+        open_model = partial(
+            open_bundle, model, weights, target, chat_template, kv_cache_dtype=kv_cache_dtype or "auto"
+        )
         self._start(
             open_model if draft is None else partial(with_draft, open_model, draft, target),
             engine_config,

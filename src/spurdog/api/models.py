@@ -76,10 +76,11 @@ def open_bundle(
     target: str | None,
     chat_template: str | Path | None,
     device: Device,
+    kv_cache_dtype: str = "auto",
 ) -> Model:
     template = _template_file(chat_template)  # Checked before any download.
     chosen = target_for(device.name, target, device.architecture, device.description)
-    bundle = prepare(model, weights, chosen, memory=device.free_memory)
+    bundle = prepare(model, weights, chosen, memory=device.free_memory, kv_cache_dtype=kv_cache_dtype)
     is_portable = chosen and not (chosen.kernel_set or chosen.tiles)
     if is_portable and (advice := faster_kernels(device.name, device.architecture, device.description)):
         _log.warning("%s", advice)

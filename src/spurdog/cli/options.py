@@ -60,6 +60,11 @@ def model_options(command: _Command) -> _Command:
         target_option,
         *_config_options(),
         click.option(
+            "--kv-cache-dtype",
+            type=click.Choice(["auto", "int8"]),
+            help="int8 halves the KV cache, at a small cost in accuracy.  [default: auto, 16 bits]",
+        ),
+        click.option(
             "--chat-template", metavar="FILE", help="A Jinja chat template.  [default: the model's]"
         ),
         click.option(

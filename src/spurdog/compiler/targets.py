@@ -49,6 +49,16 @@ class Target:
     """Those of Triton's kernels."""
     card: str = ""
     """The GPU's name, if it is at hand, under which tuned tiles are kept."""
+    kv_cache_dtype: str = "auto"
+
+    def with_kv_cache(self, dtype: str) -> "Target":
+        if dtype == "auto":
+            return self
+        if not self.kernel_set:
+            raise ConfigError(
+                f"Only the CPU's kernels have an {dtype} KV cache. Leave kv_cache_dtype out, or use the CPU."
+            )
+        return replace(self, backend=partial(CpuBackend, self.kernel_set, cache_bits=8), kv_cache_dtype=dtype)
 
     @property
     def compiler_flags(self) -> list[str]:

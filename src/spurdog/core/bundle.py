@@ -46,7 +46,8 @@ class ProgramInterface:
     Each output's row of `logits` is `logits_words` long: the logits as f32, padding, and in the last two
     words the first argmax as i32 and the logsumexp as f32. If the program `samples`, the word before those
     is a sampled token, and the caller fills the six before that: log2(e) over the temperature (0 for
-    greedy), top_p and min_p as f32, how many tokens may be sampled, and a 64-bit random key.
+    greedy), top_p and min_p as f32, how many tokens may be sampled, and a 64-bit random key. `work`
+    and the padding must start as zeros.
 
     An encoder's row holds the mean of the span's hidden states, its first and its last, each padded to a
     multiple of 32.

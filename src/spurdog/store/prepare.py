@@ -22,7 +22,12 @@ _log = logging.getLogger(__name__)
 
 
 def prepare(
-    model: str | Path, weights: str | None = None, target: Target | None = None, *, memory: int | None = None
+    model: str | Path,
+    weights: str | None = None,
+    target: Target | None = None,
+    *,
+    memory: int | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> Bundle:
     """Downloads, packs and compiles whatever isn't cached. A user's own folder is never written to.
 
@@ -30,7 +35,7 @@ def prepare(
     """
     if weights is not None:
         check_weight_format(weights)
-    options = LoadOptions(weights, memory, target)
+    options = LoadOptions(weights, memory, target and target.with_kv_cache(kv_cache_dtype))
     folder = _packed_folder(model, options)
     manifest = read_whole(folder)
     if weights not in (None, manifest.model.weight_format):
@@ -40,7 +45,8 @@ def prepare(
         )
     options.check(manifest.model)
     _report_widening(manifest)
-    program, vmfb = program_for(manifest.model, target or _default_target(manifest), folder)
+    target = options.target or _default_target(manifest).with_kv_cache(kv_cache_dtype)
+    program, vmfb = program_for(manifest.model, target, folder)
     return Bundle(manifest.model, program, vmfb, folder / WEIGHTS, folder)
 
 

@@ -26,6 +26,7 @@ def program_for(model: PackedModel, target: Target, bundle: Path) -> tuple[Progr
         spec_fields(model.spec),
         layout_fields(model),
         target.name,
+        target.kv_cache_dtype,
         target.compiler_flags,
         target.machine or platform.machine(),
         iree_version,

@@ -3,45 +3,66 @@
 import math
 from collections.abc import Callable
 
-from spurdog.compiler.backends.common.numerics import LOG2_E, TINY, exp2, nearest, softcap
+from spurdog.compiler.backends.common.numerics import LOG2_E, TINY, exp2, hadamard, nearest, softcap
 from spurdog.compiler.backends.common.plan import LINE, PAGE
-from spurdog.compiler.backends.common.workspace import Activations
-from spurdog.compiler.backends.cpu.work_stealing import work_items
-from spurdog.compiler.backends.cpu.workspace import CachedHead, Heads, Step, Workspace
+from spurdog.compiler.backends.common.workspace import Activations, Section
+from spurdog.compiler.backends.cpu.softmaxes import Softmaxes
+from spurdog.compiler.backends.cpu.work_stealing import (
+    ENOUGH_ITEMS,
+    ITEMS_PER_WORKER,
+    last_to_finish,
+    split_counter,
+    work_items,
+)
+from spurdog.compiler.backends.cpu.workspace import CachedHead, Heads, Step, Workspace, load_pairs
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Type, Value, fma, join
 from spurdog.core.parameters import GROUP
 from spurdog.core.spec import Attention
 
-_CHUNK_PAGES = 8
-_CHUNK = _CHUNK_PAGES * PAGE
+_SEGMENT_PAGES = 8
+_SEGMENT = _SEGMENT_PAGES * PAGE
 _SOFTMAXES_AT_ONCE = 4  # Each query's softmax is one long dependency chain, so several are interleaved.
-_LOWEST = -1e30
+_MAX_SPLITS = 16
 
 
 def paged_attention(workspace: Workspace, attention: Attention, target: Activations) -> Kernel:
-    """A work item is one key-value head for the rows of one tile."""
-    k, kv_heads = Kernel("attention"), Heads(attention).num_kv_heads
-    with work_items(k, k.size("tiles") * kv_heads, in_order=True) as item:
-        _Tile(k, workspace, attention, item % kv_heads, item // kv_heads).write(target)
+    """A work item is one key-value head for the rows of one tile, or one split of that.
+
+    The tiles come costliest first, and as many are split as the workers need.
+    """
+    k, heads = Kernel("attention"), workspace.heads(attention)
+    kv_heads, splits = heads.num_kv_heads, _num_splits(heads)
+    wanted = (k.size("workers") * ITEMS_PER_WORKER).ceil_div(kv_heads) if splits > 1 else k.lift(0)
+    shared = k.size("tiles").min(wanted) * kv_heads
+    with work_items(k, k.size("tiles") * kv_heads + shared * (splits - 1), in_order=True) as item:
+        is_split = item < shared * splits
+        whole = (item // splits).where(is_split, item - shared * (splits - 1))
+        tile = _Tile(k, workspace, attention, whole % kv_heads, whole // kv_heads)
+        tile.write(target, is_split, item % splits, split_counter(k, whole))
     return k
 
 
-class _Tile:
-    """An online softmax over chunks that are fixed by position.
+def _num_splits(heads: Heads) -> int:
+    return min(-(-ENOUGH_ITEMS // heads.num_kv_heads), _MAX_SPLITS)
 
-    The dot products are exact, and a position that a query can't see adds exactly zero. That makes it batch
-    invariant: a query's result depends neither on its tile nor on what unused slots hold.
+
+class _Tile:
+    """An online softmax over segments that are fixed by position. Segment n belongs to split n % splits.
+
+    Each split starts afresh, and they are merged in order, by one worker or by several. The dot products are
+    exact, and a position that a query can't see adds exactly zero. That makes it batch invariant: a query's
+    result depends neither on its tile nor on what unused slots hold.
     """
 
     def __init__(
         self, k: Kernel, workspace: Workspace, attention: Attention, head: Value, tile: Value
     ) -> None:
         self._k, self._attention, self._ops, self._head = k, attention, workspace.ops, head
-        heads = self._heads = Heads(attention)
+        heads = self._heads = workspace.heads(attention)
         # Full layers get the window's mask too, so that one kernel serves both kinds.
         self._has_windows = any(each.sliding_window for _, each in workspace.spec.attentions)
-        self._step = Step(k, workspace)
+        self._step, self._splits = Step(k, workspace), _num_splits(heads)
         self._first_row, rows, self._table = self._step.tile(tile)
         self._queries, self._count = (
             self._step.query(heads, self._first_row, head),
@@ -52,47 +73,81 @@ class _Tile:
         if not attention.causal:
             self._length = (self._table + -1).index().min(self._length - 1 + k.size("window"))
         self._pages = self._length.ceil_div(PAGE)
+        self._first_seen = (self._first_position + 1 - k.size("window")).max(0) // PAGE
 
         self._pages_at_once = -(-2 * self._ops.tuning.lanes // PAGE)
         """So that each load of a query serves two vectors of keys."""
 
+        self._line = LINE * 16 // heads.cache_bits
+        """The pairs in a cache line."""
+
         most = workspace.tile_rows * heads.queries_per_kv
-        # For each query, within the chunk: its scores, then its weights as i16 pairs and their scale.
-        self._scores, self._weights = k.scratch("f32", most * _CHUNK), k.scratch("i32", most * _CHUNK // 2)
+        # For each query, within the segment: its scores, then its weights as i16 pairs and their scale.
+        self._scores = k.scratch("f32", most * _SEGMENT)
+        self._weights = k.scratch("i32", most * _SEGMENT // 2)
         self._weight_scale, self._decay = k.scratch("f32", most), k.scratch("f32", most)
-        self._value_scales = k.scratch("f32", _CHUNK)
-        # For each query, over the chunks so far.
-        self._peak, self._total = k.scratch("f32", most), k.scratch("f32", most)
-        self._output = k.scratch("f32", most * heads.size)
+        self._value_scales = k.scratch("f32", _SEGMENT)
+        self._running, self._merged = (Softmaxes.on_stack(k, most, heads.size) for _ in range(2))
         self._gates = workspace.output_gate(attention) if attention.output_gate else None
-        self._transposed = k.scratch("i32", _CHUNK * heads.words) if attention.latent_dim else None
+        self._transposed = k.scratch("i32", _SEGMENT * heads.words) if attention.latent_dim else None
 
-    def write(self, target: Activations) -> None:
-        k, heads, max_height = self._k, self._heads, self._ops.tuning.queries_at_once
-        with k.loop(0, self._count) as query:
-            has_sink, peak = self._attention.sinks, k.constant(_LOWEST, Type("f32"))
-            if has_sink:
-                peak = (k.view("sinks", "f32") + self._head_of(query)).load() * LOG2_E
-            (self._peak + query).store(peak)
-            (self._total + query).store(k.constant(int(has_sink), Type("f32")))
-            (self._output + query * heads.size).store(k.zeros("f32", heads.size))
+    def write(self, target: Activations, is_split: Value, own: Value, counter: Pointer) -> None:
+        """If it `is_split`, this worker has only split `own`, and the last to finish merges them all."""
+        k, splits, count = self._k, self._splits, self._count
+        self._merged.clear(count)
+        if self._attention.sinks:
+            with k.loop(0, count) as query:
+                sink = (k.view("sinks", "f32") + self._head_of(query)).load()
+                self._merged.peak(query).store(sink * LOG2_E)
+                self._merged.total(query).store(k.constant(1, Type("f32")))
 
-        first_seen = (self._first_position + 1 - k.size("window")).max(0) // PAGE
-        with k.loop(first_seen - first_seen % _CHUNK_PAGES, self._pages, _CHUNK_PAGES) as chunk:
-            first_page = chunk.max(first_seen)
-            pages = self._pages.min(chunk + _CHUNK_PAGES) - first_page
-            with k.loop(0, pages, self._pages_at_once) as page:
-                self._score_pages(first_page, page)
-            self._in_tiles(_SOFTMAXES_AT_ONCE, lambda query, height: self._softmax(query, height, pages))
-            if self._transposed:
-                with k.loop(0, pages) as page:
-                    values = self._transposed + page * (PAGE * heads.words)
-                    _keys_as_values(k, heads, self._cached(first_page + page).keys, values)
-            self._in_tiles(
-                max_height, lambda query, height: self._accumulate_values(query, height, first_page, pages)
-            )
+        with k.loop(own.where(is_split, 0), (own + 1).where(is_split, splits)) as split:
+            start = self._start_of(split)
+            with k.when(start < self._pages):
+                self._running.clear(count)
+                with k.loop(start, self._pages, splits * _SEGMENT_PAGES) as page:
+                    further = page + splits * _SEGMENT_PAGES
+                    upcoming = further.where(further < self._pages, self._start_of(split + 1))
+                    self._add_segment(page, upcoming)
+                with k.when(is_split):
+                    self._shared(split).copy(self._running, count)
+                with k.when(~is_split):
+                    self._merged.merge(self._running, count)
 
-        self._store(target)
+        is_whole = Variable((~is_split).to("i32", unsigned=True))
+        with k.when(is_split), last_to_finish(k, counter, splits):
+            is_whole.value = k.constant(1, Type("i32"))
+            with k.loop(0, splits) as split, k.when(self._start_of(split) < self._pages):
+                self._merged.merge(self._shared(split), count)
+        with k.when(is_whole.value > 0):
+            self._store(target)
+
+    def _start_of(self, split: Value) -> Value:
+        """The first page of its first segment that the tile can see."""
+        first = self._first_seen // _SEGMENT_PAGES
+        return (first + (split + self._splits - first % self._splits) % self._splits) * _SEGMENT_PAGES
+
+    def _shared(self, split: Value) -> Softmaxes:
+        """Where a split waits to be merged."""
+        heads, size = self._heads, Softmaxes.words(self._heads.size)
+        row = heads.num_kv_heads * self._splits * heads.queries_per_kv * size
+        start = self._step.section(Section("attention splits", row)) + self._first_row * row
+        return Softmaxes(start + (self._head * self._splits + split) * self._count * size, heads.size)
+
+    def _add_segment(self, start: Value, upcoming: Value) -> None:
+        k, heads, first_page = self._k, self._heads, start.max(self._first_seen)
+        pages = self._pages.min(start + _SEGMENT_PAGES) - first_page
+        with k.loop(0, pages, self._pages_at_once) as page:
+            self._score_pages(first_page, page, pages)
+        self._in_tiles(_SOFTMAXES_AT_ONCE, lambda query, height: self._softmax(query, height, pages))
+        if self._transposed:
+            with k.loop(0, pages) as page:
+                values = self._transposed + page * (PAGE * heads.words)
+                _keys_as_values(k, heads, self._cached(first_page + page).keys, values)
+        self._in_tiles(
+            self._ops.tuning.queries_at_once,
+            lambda query, height: self._accumulate_values(query, height, first_page, pages, upcoming),
+        )
 
     def _store(self, target: Activations) -> None:
         k, heads, attention = self._k, self._heads, self._attention
@@ -101,8 +156,10 @@ class _Tile:
             row, head, source = self._first_row + query // heads.queries_per_kv, self._head_of(query), part
             if attention.latent_dim:
                 source = part + (part // (count // 2) + 1) * ((heads.groups - count) // 2)
-            output = (self._output + query * heads.size + source * GROUP).load(GROUP)
-            normalized = output * (1 / (self._total + query).load())
+            output = (self._merged.output(query) + source * GROUP).load(GROUP)
+            normalized = output * (1 / self._merged.total(query).load())
+            if heads.rotated:
+                normalized = hadamard(normalized) * GROUP**-0.5
             if self._gates and attention.output_gate == "head":
                 normalized *= (self._step.row(self._gates, row) + head).load()
             elif self._gates:
@@ -126,14 +183,14 @@ class _Tile:
                 write(query, height)
             done = end
 
-    def _score_pages(self, first_page: Value, page: Value) -> None:
+    def _score_pages(self, first_page: Value, page: Value, pages: Value) -> None:
         k, heads, count = self._k, self._heads, self._pages_at_once
         # Past the end the last page stands in, and its scores are never read.
-        cached = [self._cached((first_page + page + n).min(self._pages - 1)) for n in range(2 * count)]
+        cached = [self._cached(first_page + (page + n).min(pages - 1)) for n in range(2 * count)]
         cached, upcoming = cached[:count], cached[count:]
         for each in upcoming:  # Pages are scattered, so the CPU can't guess the next.
-            with k.loop(0, PAGE * heads.words, LINE) as word:
-                (each.keys + word).prefetch()
+            with k.loop(0, PAGE * heads.words, self._line) as pair:
+                (each.keys + pair).prefetch()
             each.key_scales.prefetch()
             each.value_scales.prefetch()
         positions = k.iota(count * PAGE) + ((first_page + page) * PAGE).to("i32")
@@ -158,7 +215,7 @@ class _Tile:
                     scores = scores.where(positions >= (seen - k.size("window")).to("i32"), -math.inf)
                 if not self._attention.causal:
                     seen = self._length.min(seen - 1 + k.size("window"))
-                at = self._scores + first * _CHUNK + page * PAGE + q * _CHUNK
+                at = self._scores + first * _SEGMENT + page * PAGE + q * _SEGMENT
                 at.store(scores.where(positions < seen.to("i32"), -math.inf))
 
         self._in_tiles(self._ops.tuning.queries_at_once * count, score)
@@ -173,8 +230,8 @@ class _Tile:
             for offset in range(4):
                 keys = []
                 for each in cached:
-                    keys += (each.keys + start * PAGE + offset * PAGE).load(PAGE).split(lanes)
-                    if len(queries) <= self._heads.queries_per_kv:  # Decoding, which waits on memory.
+                    keys += load_pairs(each.keys + start * PAGE + offset * PAGE, PAGE).split(lanes)
+                    if self._is_decoding(len(queries)) and offset * PAGE % self._line == 0:
                         (each.values + start * PAGE + offset * PAGE).prefetch()
                 for query, row in zip(queries, totals, strict=True):
                     pair = (query + start + offset).load().splat(lanes)
@@ -182,11 +239,15 @@ class _Tile:
                         total.value = self._ops.word_dot(total.value, key, pair)
         return [join([total.value for total in row]) for row in totals]
 
+    def _is_decoding(self, height: int) -> bool:
+        """That waits on memory, so values are prefetched while keys are read, and the other way round."""
+        return height <= self._heads.queries_per_kv
+
     def _softmax(self, first: Value, height: int, pages: Value) -> None:
         """Turns queries' scores into integer weights, with the values' scales folded in."""
         k, end, tile = self._k, pages * PAGE, range(height)
-        scores = [self._scores + first * _CHUNK + q * _CHUNK for q in tile]
-        earlier = [(self._peak + first + q).load() for q in tile]
+        scores = [self._scores + first * _SEGMENT + q * _SEGMENT for q in tile]
+        earlier = [self._running.peak(first + q).load() for q in tile]
         highest = [Variable(peak.splat(PAGE)) for peak in earlier]
         with k.loop(0, end, PAGE) as at:
             for q in tile:
@@ -206,18 +267,19 @@ class _Tile:
         with k.loop(0, pages) as page:
             for q in tile:
                 pairs = nearest((scores[q] + page * PAGE).load(PAGE), inverses[q]).to("i16").bitcast("i32")
-                (self._weights + first * (_CHUNK // 2) + page * (PAGE // 2) + q * _CHUNK // 2).store(pairs)
+                (self._weights + first * (_SEGMENT // 2) + page * (PAGE // 2) + q * _SEGMENT // 2).store(
+                    pairs
+                )
         for q in tile:
-            decay, total = exp2((earlier[q] - peaks[q]).splat(4)).lane(0), self._total + first + q
+            decay, total = exp2((earlier[q] - peaks[q]).splat(4)).lane(0), self._running.total(first + q)
             total.store(total.load() * decay + totals[q].value.sum())
-            for place, value in (
-                (self._peak, peaks[q]),
-                (self._decay, decay),
-                (self._weight_scale, scales[q]),
-            ):
-                (place + first + q).store(value)
+            self._running.peak(first + q).store(peaks[q])
+            (self._decay + first + q).store(decay)
+            (self._weight_scale + first + q).store(scales[q])
 
-    def _accumulate_values(self, first: Value, height: int, first_page: Value, pages: Value) -> None:
+    def _accumulate_values(
+        self, first: Value, height: int, first_page: Value, pages: Value, upcoming: Value
+    ) -> None:
         k, size, lanes = self._k, self._heads.size, self._ops.tuning.lanes
         fitting = max(1, self._ops.tuning.accumulators // height)
         vectors = max(count for count in range(1, fitting + 1) if size % (count * lanes) == 0)
@@ -227,17 +289,21 @@ class _Tile:
                 start = self._cached(first_page + page).values + dimension
                 if self._transposed:
                     start = self._transposed + page * (PAGE * self._heads.words) + dimension
-                weights = self._weights + first * (_CHUNK // 2) + page * (PAGE // 2)
+                weights = self._weights + first * (_SEGMENT // 2) + page * (PAGE // 2)
+                keys = self._cached((upcoming + page).min(self._pages - 1)).keys + dimension * (PAGE // 2)
                 for pair in range(PAGE // 2):
-                    values = [(start + (pair * size + v * lanes)).load(lanes) for v in range(vectors)]
+                    values = [load_pairs(start + (pair * size + v * lanes), lanes) for v in range(vectors)]
+                    for offset in range(pair * vectors * lanes, (pair + 1) * vectors * lanes, lanes):
+                        if self._is_decoding(height) and offset % self._line == 0:
+                            (keys + offset).prefetch()
                     for q, row in enumerate(totals):
-                        weight = (weights + (q * _CHUNK // 2 + pair)).load().splat(lanes)
+                        weight = (weights + (q * _SEGMENT // 2 + pair)).load().splat(lanes)
                         for total, value in zip(row, values, strict=True):
                             total.value = self._ops.word_dot(total.value, value, weight)
             for q, row in enumerate(totals):
                 decay, scale = ((place + first + q).load() for place in (self._decay, self._weight_scale))
                 for v, total in enumerate(row):
-                    at = self._output + (first + q) * size + dimension + v * lanes
+                    at = self._running.output(first + q) + dimension + v * lanes
                     at.store(fma(total.value.to("f32"), scale, at.load(lanes) * decay))
 
 
@@ -251,7 +317,7 @@ def _keys_as_values(k: Kernel, heads: Heads, keys: Pointer, values: Pointer) -> 
         ]
 
     with k.loop(0, heads.words, PAGE) as word:
-        rows = [(keys + word * PAGE + n * PAGE).load(PAGE) for n in range(PAGE)]
+        rows = [load_pairs(keys + word * PAGE + n * PAGE, PAGE) for n in range(PAGE)]
         for _ in range(4):  # Four perfect shuffles transpose 16 by 16.
             rows = [row for pair in zip(rows[:8], rows[8:], strict=True) for row in interleaved(*pair)]
         for pair in range(PAGE // 2):

@@ -1,7 +1,7 @@
 """The CPU backend. Every matmul waits for the op that takes its result, and is fused with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from spurdog.compiler.backend import NextInput, NormWeights, ResidualAdd
 from spurdog.compiler.backends.common.group_kernel import GroupKernel
@@ -41,15 +41,15 @@ class CpuBackend(StepProgram[PendingMatmul]):
     name = "CPU"
     _workspace: Workspace
 
-    def __init__(self, ops: KernelSet, model: PackedModel) -> None:
-        super().__init__(model, lambda attention: Heads(attention).page_words)
-        self._workspace = Workspace(model, ops)
+    def __init__(self, ops: KernelSet, model: PackedModel, cache_bits: int = 16) -> None:
+        super().__init__(model, lambda attention: Heads(attention, cache_bits).page_words)
+        self._workspace = Workspace(model, ops, cache_bits)
         self._row_blocks: dict[Value, Value] = {}
 
     def embed(self, then: Sequence[NextInput]) -> list[Activations]:
         matrix, (inputs, bindings) = self._spec.embedding_matrix, self._normed(then)
         kernel = embedding.embed(self._workspace, self.model.layouts[matrix.name], inputs)
-        self._module.dispatch(kernel, (self._module.sizes["rows"], 1), matrix_bindings(matrix) | bindings)
+        self._on_workers(kernel, matrix_bindings(matrix) | bindings)
         return list(inputs)
 
     def lookup(self, table: Matrix) -> Floats:
@@ -119,11 +119,9 @@ class CpuBackend(StepProgram[PendingMatmul]):
         return list(inputs)
 
     def logits(self, x: Activations, matrix: Matrix, head: LmHead) -> None:
-        workspace, gathered = self._workspace, replace(self._input_of(matrix), norm=x.norm)
-        self._module.dispatch(logits.gather(workspace, x, gathered), (1, 1))
-        kernel = logits.lm_head(workspace, self._linear(gathered, matrix), head)
+        kernel = logits.lm_head(self._workspace, self._linear(x, matrix), head)
         self._on_workers(kernel, matrix_bindings(matrix), block=self._row_block(self._some_outputs))
-        self._module.dispatch(logits.sample(workspace), (self._some_outputs, 1))
+        self._on_workers(logits.sample(self._workspace), {})
 
     def pool(self) -> None:
         self._module.dispatch(pooling.pool(self._workspace), (self._some_outputs, 1))

@@ -7,7 +7,8 @@ from spurdog.compiler.backends.common.workspace import Floats
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
 from spurdog.compiler.backends.cpu.norms import Inputs, normalize
 from spurdog.compiler.backends.cpu.panel import E4M3_SCALE, float_in, widened
-from spurdog.compiler.backends.cpu.workspace import Step, Workspace, load_group, mask_padding
+from spurdog.compiler.backends.cpu.work_stealing import ENOUGH_ITEMS, work_items
+from spurdog.compiler.backends.cpu.workspace import Step, Workspace, is_fusable, load_group, mask_padding
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Type, Value, join
 from spurdog.core.layouts import Factor, Layout
@@ -16,21 +17,28 @@ from spurdog.core.spec import Rope
 
 
 def embed(workspace: Workspace, layout: Layout, then: Inputs) -> Kernel:
-    """Row `x`: unpacks its token's embedding, and works out RoPE's tables for its position."""
-    k, spec, depth = Kernel("embed"), workspace.spec, workspace.hidden_groups
-    step, row, embedding = Step(k, workspace), k.x, spec.embedding
-    token = step.token(row) % spec.vocab_size if embedding.token_types else step.token(row)
-    with k.loop(0, depth) as group:
-        values = _unpack(k, workspace, layout, depth, token, group) * embedding.scale
-        if embedding.learned_positions:
-            values += load_group(k, "positions", step.position(row) * depth + group)
-        if embedding.token_types:
-            values += load_group(k, "segments", step.token(row) // spec.vocab_size * depth + group)
-        step.residual(row, group).store(mask_padding(k, group, spec.hidden_size, values, 0))
-    normalize(k, workspace, then, row)
+    """Unpacks each token's embedding, and works out RoPE's tables for its position.
 
-    for (rope, size), start in rope_tables(spec).items():
-        _write_rope(k, rope, size // 2, step.position(row), step.rope(row, start, size))
+    A work item is some groups of one row, or all of them if a norm needs that.
+    """
+    k, spec, depth = Kernel("embed"), workspace.spec, workspace.hidden_groups
+    step, embedding = Step(k, workspace), spec.embedding
+    parts = min(depth, ENOUGH_ITEMS) if all(is_fusable(each.norm) for each in then) else 1
+    with work_items(k, k.size("rows") * parts) as item:
+        row, part = item // parts, item % parts
+        first, last = ((part + end) * depth // parts for end in (0, 1))
+        token = step.token(row) % spec.vocab_size if embedding.token_types else step.token(row)
+        with k.loop(first, last) as group:
+            values = _unpack(k, workspace, layout, depth, token, group) * embedding.scale
+            if embedding.learned_positions:
+                values += load_group(k, "positions", step.position(row) * depth + group)
+            if embedding.token_types:
+                values += load_group(k, "segments", step.token(row) // spec.vocab_size * depth + group)
+            step.residual(row, group).store(mask_padding(k, group, spec.hidden_size, values, 0))
+        normalize(k, workspace, then, row, (first, last))
+        with k.when(part.equals(0)):
+            for (rope, size), start in rope_tables(spec).items():
+                _write_rope(k, rope, size // 2, step.position(row), step.rope(row, start, size))
     return k
 
 

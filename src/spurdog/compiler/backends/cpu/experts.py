@@ -123,6 +123,8 @@ class _VectorRouter(RowRouter):
 class _GatheringMatmul(Matmul):
     """A block of rows is a tile, and `rows` gives slots."""
 
+    _can_split = False
+
     def __init__(self, k: Kernel, workspace: Workspace, linear: Linear, routing: Routing) -> None:
         super().__init__(k, workspace, linear, k.size("rows"))
         self._slots = _Slots(self.step, routing)

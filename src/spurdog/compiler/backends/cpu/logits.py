@@ -3,30 +3,27 @@
 import math
 
 from spurdog.compiler.backends.common.numerics import LOG2_E, exp2, finish_logits
-from spurdog.compiler.backends.common.workspace import Activations
+from spurdog.compiler.backends.common.workspace import Section
 from spurdog.compiler.backends.cpu.matmul import Linear, Matmul
 from spurdog.compiler.backends.cpu.sampler import Sampler
+from spurdog.compiler.backends.cpu.work_stealing import ENOUGH_ITEMS, last_to_finish, work_items
 from spurdog.compiler.backends.cpu.workspace import Step, Workspace, mask_padding
-from spurdog.compiler.mlir.kernel import Kernel, Variable
-from spurdog.compiler.mlir.values import Type, Value
+from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
+from spurdog.compiler.mlir.values import Value
 from spurdog.core.parameters import GROUP, groups
 from spurdog.core.spec import LmHead
 
 
-def gather(workspace: Workspace, source: Activations, target: Activations) -> Kernel:
-    """Copies the rows that have outputs."""
-    k = Kernel("gather")
-    step = Step(k, workspace)
-    with k.loop(0, k.size("outputs")) as output, k.loop(0, workspace.hidden_groups) as group:
-        record, copy = step.record(source, step.output_row(output), group), step.record(target, output, group)
-        for word in range(step.records(source).words):
-            (copy + word).store((record + word).load())
-    return k
+class _OutputMatmul(Matmul):
+    """Takes only the rows that have outputs."""
+
+    def _record(self, group: Value, row: Value, more: int) -> Pointer:
+        return self.step.record(self._input, self.step.output_row(self._first + row + more), group)
 
 
 def lm_head(workspace: Workspace, linear: Linear, head: LmHead) -> Kernel:
     k = Kernel("head")
-    matmul = Matmul(k, workspace, linear, k.size("outputs"))
+    matmul = _OutputMatmul(k, workspace, linear, k.size("outputs"))
     with matmul.strips(1) as group, matmul.rows() as (row, (values,)):
         at = k.view("logits", "f32") + row * workspace.logits_words + group * GROUP
         at.store(mask_padding(k, group, workspace.spec.vocab_size, finish_logits(head, values), -math.inf))
@@ -34,23 +31,52 @@ def lm_head(workspace: Workspace, linear: Linear, head: LmHead) -> Kernel:
 
 
 def sample(workspace: Workspace) -> Kernel:
-    """Output `x`: finds its first argmax and its logsumexp, and samples a token if asked to."""
+    """Finds each output's first argmax and its logsumexp, and samples a token if asked to.
+
+    A work item is one segment of a row's logits.
+    """
     k, vocab_size = Kernel("sample"), workspace.spec.vocab_size
-    logits, end = k.view("logits", "f32") + k.x * workspace.logits_words, groups(vocab_size) * GROUP
-    with k.when(k.x < k.size("outputs")):
-        peaks = Variable(logits.load(GROUP))
-        with k.loop(GROUP, end, GROUP) as at:
-            peaks.value = peaks.value.max((logits + at).load(GROUP))
-        peak = peaks.value.highest()
-        totals, best = Variable(k.zeros("f32", 16)), Variable(k.constant(end, Type("i32", 16)))
-        with k.loop(0, end, 16) as at:
-            values = (logits + at).load(16)
-            totals.value += exp2((values - peak) * LOG2_E)
-            best.value = best.value.min((k.iota(16) + at.to("i32")).where(values.equals(peak), end))
-        summary = logits + (workspace.logits_words - 3)
-        token = Variable(best.value.fold(Value.min).lane(0))
-        (summary + 1).view("i32").store(token.value)
-        (summary + 2).store(totals.value.sum().math("log") + peak)
-        Sampler(k, logits, vocab_size, peak, summary + -6).sample(token)
-        summary.view("i32").store(token.value)
+    count, section = min(groups(vocab_size), ENOUGH_ITEMS), Section("logit segments", 3 * ENOUGH_ITEMS)
+    with work_items(k, k.size("outputs") * count) as item:
+        output, segment = item // count, item % count
+        logits = k.view("logits", "f32") + output * workspace.logits_words
+        summary, found = logits + (workspace.logits_words - 3), Step(k, workspace).section(section)
+        found += output * section.words
+        start, end = ((segment + n) * groups(vocab_size) // count * GROUP for n in (0, 1))
+        _summarize(k, logits, start, end, found + segment * 3)
+        # The counter is in the row's padding.
+        with last_to_finish(k, (summary + -7).view("i32"), count):
+            peak, token, total = (
+                Variable(found.load()),
+                Variable((found + 1).view("i32").load()),
+                Variable(k.zeros("f32", 4)),
+            )
+            with k.loop(3, 3 * count, 3) as at:
+                is_higher = (found + at).load() > peak.value
+                token.value = (found + at + 1).view("i32").load().where(is_higher, token.value)
+                peak.value = (found + at).load().where(is_higher, peak.value)
+            with k.loop(0, 3 * count, 3) as at:
+                total.value += (
+                    exp2((((found + at).load() - peak.value) * LOG2_E).splat(4)) * (found + at + 2).load()
+                )
+            (summary + 1).view("i32").store(token.value)
+            (summary + 2).store(total.value.lane(0).math("log") + peak.value)
+            Sampler(k, logits, vocab_size, peak.value, summary + -6).sample(token)
+            summary.view("i32").store(token.value)
     return k
+
+
+def _summarize(k: Kernel, logits: Pointer, start: Value, end: Value, result: Pointer) -> None:
+    """Writes a segment's highest logit, where that first is, and the sum of exp(logit - highest)."""
+    peaks = Variable((logits + start).load(GROUP))
+    with k.loop(start + GROUP, end, GROUP) as at:
+        peaks.value = peaks.value.max((logits + at).load(GROUP))
+    peak, nowhere = peaks.value.highest(), end.to("i32")
+    totals, best = Variable(k.zeros("f32", 16)), Variable(nowhere.splat(16))
+    with k.loop(start, end, 16) as at:
+        values = (logits + at).load(16)
+        totals.value += exp2((values - peak) * LOG2_E)
+        best.value = best.value.min((k.iota(16) + at.to("i32")).where(values.equals(peak), nowhere))
+    result.store(peak)
+    (result + 1).view("i32").store(best.value.fold(Value.min).lane(0))
+    (result + 2).store(totals.value.sum())

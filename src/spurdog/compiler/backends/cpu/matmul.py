@@ -1,7 +1,7 @@
 """The loops that produce a linear layer's outputs, so that the next op can be fused into them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +9,13 @@ from spurdog.compiler.backends.common.numerics import inverse_rms
 from spurdog.compiler.backends.common.segments import panel_weights
 from spurdog.compiler.backends.common.workspace import Activations, Floats
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, PanelProduct
-from spurdog.compiler.backends.cpu.work_stealing import work_items
+from spurdog.compiler.backends.cpu.work_stealing import (
+    ENOUGH_ITEMS,
+    ITEMS_PER_WORKER,
+    last_to_finish,
+    split_counter,
+    work_items,
+)
 from spurdog.compiler.backends.cpu.workspace import Step, Workspace, is_fusable
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Type, Value
@@ -56,7 +62,9 @@ class Linear:
 
 
 class Matmul:
-    """A work item is one strip for one block of rows."""
+    """A work item is one strip for one block of rows. If that gives too few, it is one panel of a strip."""
+
+    _can_split = True
 
     def __init__(self, k: Kernel, workspace: Workspace, linear: Linear, rows: Value) -> None:
         self._k, self._workspace, self._linear, self._rows = k, workspace, linear, rows
@@ -72,14 +80,17 @@ class Matmul:
         k, matrix, total = self._k, self._matrix, self._linear.size // GROUP // panels
         self._panels, self._sums = panels, k.scratch("f32", panels * ROW_BLOCK * GROUP)
         latest = Variable(k.constant(-1, Type("i32")))
-        with work_items(k, self._num_blocks() * total, then=then) as item:
+        count, can_split = self._num_blocks() * total, self._can_split and panels > 1 and total < ENOUGH_ITEMS
+        parts = k.lift(panels if can_split else 1).where(count < k.size("workers") * ITEMS_PER_WORKER, 1)
+        with work_items(k, count * parts, then=then) as part:
+            item, own = part // parts, part % parts
             self._strip, block = item % total, item // total
             self._start_block(block)
             if self._norm:
                 with k.when(~latest.value.equals(block.to("i32"))):
                     self._find_norm_factors(self._norm.eps)
                     latest.value = block.to("i32")
-            with k.loop(0, panels) as number:
+            with k.loop(own, (own + 1).where(parts > 1, panels)) as number:
                 panel = self._strip * panels + number
                 first_group = panel // matrix.panels * matrix.depth if matrix.per_head else 0
                 product = PanelProduct(
@@ -91,7 +102,30 @@ class Matmul:
                 )
                 for layout, weights in panel_weights(k, matrix, panel, self._expert):
                     product.write(layout, weights, self._sums + number * (ROW_BLOCK * GROUP))
-            yield self._strip
+            with self._once_whole(item, own, parts > 1) if can_split else nullcontext():
+                yield self._strip
+
+    @contextmanager
+    def _once_whole(self, item: Value, own: Value, is_split: Value) -> Iterator[None]:
+        """If the strip is split, this worker has only panel `own`, and the last to finish collects them."""
+        k, shared = self._k, self._workspace.floats("split strips", self._linear.size)
+
+        def places(panel: Value) -> Iterator[tuple[Pointer, Pointer]]:
+            with k.loop(0, self._count) as row:
+                start = self.step.row(shared, self._first + row) + self._strip * (self._panels * GROUP)
+                yield self._sums + (panel * ROW_BLOCK + row) * GROUP, start + panel * GROUP
+
+        is_whole = Variable((~is_split).to("i32", unsigned=True))
+        with k.when(is_split):
+            for sums, copy in places(own):
+                copy.store(sums.load(GROUP))
+            with last_to_finish(k, split_counter(k, item), self._panels):
+                is_whole.value = k.constant(1, Type("i32"))
+                with k.loop(0, self._panels) as panel:
+                    for sums, copy in places(panel):
+                        sums.store(copy.load(GROUP))
+        with k.when(is_whole.value > 0):
+            yield
 
     @contextmanager
     def rows(self) -> Iterator[tuple[Value, list[Value]]]:

@@ -6,7 +6,7 @@ from spurdog.compiler.backends.common.workspace import Activations, Floats
 from spurdog.compiler.backends.cpu.matmul import Source
 from spurdog.compiler.backends.cpu.workspace import Step, Workspace, is_fusable, load_group, mask_padding
 from spurdog.compiler.mlir.kernel import Kernel, Variable
-from spurdog.compiler.mlir.values import Value, fma
+from spurdog.compiler.mlir.values import Operand, Value, fma
 from spurdog.core.parameters import GROUP
 from spurdog.core.spec import Norm
 
@@ -46,18 +46,20 @@ def add_norm(
                 values = values * factor * load_group(k, "post_norm", group)
             total = residual.load(GROUP) + _scaled(values, scale)
             residual.store(total * k.view("residual_scale", "f32").load() if rescales else total)
-        normalize(k, workspace, then, row)
+        normalize(k, workspace, then, row, (0, workspace.hidden_groups))
     return k
 
 
-def normalize(k: Kernel, workspace: Workspace, then: Inputs, row: Value) -> None:
-    """Makes the next block's inputs from a row of the residual stream."""
+def normalize(
+    k: Kernel, workspace: Workspace, then: Inputs, row: Value, groups: tuple[Operand, Operand]
+) -> None:
+    """Makes the next block's inputs from a range of a row of the residual stream."""
     step = Step(k, workspace)
     for n, target in enumerate(then):
         if target.norm and not is_fusable(target.norm):
             _whole_norm(k, workspace, target.norm, target, f"norm{n}", row)
             continue
-        with k.loop(0, workspace.hidden_groups) as group:
+        with k.loop(*groups) as group:
             _begin_norm(k, step, target, f"norm{n}", row, group, step.residual(row, group).load(GROUP))
 
 

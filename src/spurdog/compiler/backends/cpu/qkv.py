@@ -7,6 +7,7 @@ from itertools import accumulate
 from spurdog.compiler.backends.common.numerics import (
     LOG2_E,
     TINY,
+    hadamard,
     inverse_rms,
     nearest,
     query_factor,
@@ -16,7 +17,7 @@ from spurdog.compiler.backends.common.plan import PAGE
 from spurdog.compiler.backends.cpu.matmul import Source
 from spurdog.compiler.backends.cpu.workspace import CachedHead, Heads, Step, Workspace
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
-from spurdog.compiler.mlir.values import Value, fma
+from spurdog.compiler.mlir.values import Value, fma, join
 from spurdog.core.parameters import GROUP
 from spurdog.core.spec import Attention
 
@@ -26,12 +27,12 @@ _I16 = 32_760  # Just under the limit, so that rounding can't cross it.
 
 def qkv(workspace: Workspace, source: Source, attention: Attention) -> Kernel:
     """A strip is one head. It is rotated and quantized, then kept as a query or written to the cache."""
-    k, heads = Kernel(source.name), Heads(attention)
+    k, heads = Kernel(source.name), workspace.heads(attention)
     first_key, first_value, first_gate = accumulate(
         (attention.num_heads, attention.num_keys, attention.num_values)
     )
     producer = source.producer(k, workspace)
-    step, staged = producer.step, k.scratch("i32", heads.size)
+    step, integer = producer.step, f"i{heads.cache_bits}"
 
     with producer.strips(heads.groups) as head, producer.rows() as (row, panels):
         parts = [part for panel in panels for part in panel.split(_HALF)]
@@ -40,29 +41,31 @@ def qkv(workspace: Workspace, source: Source, attention: Attention) -> Kernel:
             vector = _normalize(k, step, attention, row, head, parts)
             if attention.rope:
                 vector = _rotate(vector, step.rope(row, k.size("rope_start"), heads.size))
-            # Unit vectors keep every dot product of a query and a key within 31 bits.
-            scale = _squares(vector).math("sqrt").max(TINY) * (1 / _I16)
-            pairs = [nearest(part, 1 / scale).to("i16").bitcast("i32") for part in vector]
+            vector = _transformed(heads, vector)
             with k.when(head < first_key):
+                scale = _unit_scale(vector)
                 query, query_scale = step.query_of_head(heads, row, head), scale * (attention.scale * LOG2_E)
                 if attention.query_scale:
                     query_scale *= query_factor(attention.query_scale, step.position(row))
-                query.store_all(pairs)
+                query.store_all([nearest(part, 1 / scale).to("i16").bitcast("i32") for part in vector])
                 (query + heads.words).view("f32").store(query_scale)
             with k.when(head >= first_key):
                 cached = CachedHead(k, heads, step.page(row), head - first_key)
+                scale = _unit_scale(vector) if heads.cache_bits == 16 else _peak_scale(heads, vector)
+                pairs = [nearest(part, 1 / scale).to(integer).bitcast(cached.keys.element) for part in vector]
+                staged = k.scratch(cached.keys.element, heads.words)
                 staged.store_all(pairs)
                 _scatter(k, staged, cached.keys + slot, heads.words, PAGE)
                 (cached.key_scales + slot).store(scale)
         if attention.num_values:
             with k.when((head >= first_value) & (head < first_gate)):
                 cached = CachedHead(k, heads, step.page(row), head - first_value)
-                scale = reduce(Value.max, map(abs, parts)).highest().max(TINY) * (1 / _I16)
-                staged.store_all([nearest(part, 1 / scale) for part in parts])
-                # Halves of words, since another workgroup may be writing the token beside this one.
-                _scatter(
-                    k, staged, (cached.values + slot // 2 * heads.size).view("i16") + slot % 2, heads.size, 2
-                )
+                vector, staged = _transformed(heads, parts), k.scratch("i32", heads.size)
+                scale = _peak_scale(heads, vector)
+                staged.store_all([nearest(part, 1 / scale) for part in vector])
+                # Halves of pairs, since another workgroup may be writing the token beside this one.
+                first = (cached.values + slot // 2 * heads.size).view(integer) + slot % 2
+                _scatter(k, staged, first, heads.size, 2)
                 if attention.value_norm:
                     scale *= inverse_rms(_squares(parts), attention.head_dim, attention.value_norm)
                 (cached.value_scales + slot).store(scale)
@@ -73,12 +76,29 @@ def qkv(workspace: Workspace, source: Source, attention: Attention) -> Kernel:
     return k
 
 
+def _transformed(heads: Heads, parts: list[Value]) -> list[Value]:
+    if not heads.rotated:
+        return parts
+    groups = (join(parts[n : n + 2]) for n in range(0, len(parts), 2))
+    return [half for group in groups for half in (hadamard(group) * GROUP**-0.5).split(_HALF)]
+
+
+def _unit_scale(parts: Sequence[Value]) -> Value:
+    """Unit vectors keep every dot product of a query and a key within 31 bits."""
+    return _squares(parts).math("sqrt").max(TINY) * (1 / _I16)
+
+
+def _peak_scale(heads: Heads, parts: Sequence[Value]) -> Value:
+    peak = reduce(Value.max, map(abs, parts)).highest().max(TINY)
+    return peak * (1 / (_I16 if heads.cache_bits == 16 else 127))
+
+
 def _scatter(k: Kernel, words: Pointer, target: Pointer, count: int, stride: int) -> None:
     with k.loop(0, count, _HALF) as start:
         for n in range(_HALF):
             word = (words + start + n).load()
             (target + start * stride + n * stride).store(
-                word if target.element == "i32" else word.to(target.element)
+                word if target.element == words.element else word.to(target.element)
             )
 
 
@@ -87,7 +107,7 @@ def finish_qk_norm(workspace: Workspace, attention: Attention, eps: float) -> Ke
 
     That commutes with RoPE, so only the scale that `qkv` stored with each head has to change.
     """
-    k, heads = Kernel("qk_norm"), Heads(attention)
+    k, heads = Kernel("qk_norm"), workspace.heads(attention)
     step = Step(k, workspace)
 
     def factor_of(row: Value, first: int, count: int) -> Value:

@@ -8,17 +8,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from spurdog.compiler.backends.common.plan import LINE
-from spurdog.compiler.mlir.kernel import Kernel, Variable
+from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Operand, Value
 from spurdog.core.bundle import MAX_WORKERS
 
 _NEIGHBOURS = 4
 _MAX_POLLS = 200_000
-COUNTER_WORDS = (MAX_WORKERS + 2) * LINE
-"""At the start of the workspace: a cache line each for two counts of workers, and for every worker's cursor.
+ENOUGH_ITEMS = MAX_WORKERS
+"""A kernel that would have fewer work items for one row can split them."""
+ITEMS_PER_WORKER = 8
+"""It does so while the workers would have fewer than this each."""
+_SPLIT_COUNTERS = (MAX_WORKERS + 2) * LINE
+COUNTER_WORDS = _SPLIT_COUNTERS + ITEMS_PER_WORKER * MAX_WORKERS + ENOUGH_ITEMS
+"""At the start of the workspace: a cache line each for two counts of workers and for every worker's cursor,
+then a word for each item that is split.
 
 They start at zero, and the last worker to finish leaves them so.
 """
+
+
+def split_counter(k: Kernel, item: Value) -> Pointer:
+    return k.view("work", "i32") + _SPLIT_COUNTERS + item
+
+
+@contextmanager
+def last_to_finish(k: Kernel, counter: Pointer, parts: int) -> Iterator[None]:
+    """Its body runs for only the last of an item's parts, and sees what they have all written."""
+    with k.when(counter.increment().equals(parts - 1)):
+        counter.store(k.zeros("i32"))
+        yield
 
 
 @contextmanager

@@ -23,6 +23,7 @@ class Heads:
     """The sizes of one layer's heads, once padded."""
 
     attention: Attention
+    cache_bits: int = 16
 
     @property
     def size(self) -> int:
@@ -55,17 +56,27 @@ class Heads:
         return self.words + 1
 
     @property
+    def rotated(self) -> bool:
+        """Whether heads get a Hadamard transform, so that one outlier doesn't set a whole head's scale."""
+        return self.cache_bits == 8
+
+    @property
+    def key_words(self) -> int:
+        """One head's keys in a page. Its values take as many."""
+        return PAGE * self.size * self.cache_bits // 32
+
+    @property
     def page_words(self) -> int:
         """One key-value head's part of a page."""
-        return (1 if self.attention.latent_dim else 2) * PAGE * (self.words + 1)
+        return (1 if self.attention.latent_dim else 2) * (self.key_words + PAGE)
 
 
 class Workspace(BaseWorkspace):
     """For one model and kernel set."""
 
-    def __init__(self, model: PackedModel, ops: KernelSet) -> None:
+    def __init__(self, model: PackedModel, ops: KernelSet, cache_bits: int) -> None:
         super().__init__(model.spec)
-        self.ops, layouts = ops, set(model.layouts.values())
+        self.ops, self._cache_bits, layouts = ops, cache_bits, set(model.layouts.values())
         self.records = {
             encoding: Records(
                 encoding, frozenset(each for each in layouts if each.activations == encoding), ops
@@ -80,6 +91,9 @@ class Workspace(BaseWorkspace):
         self, name: str, size: int, encoding: ActivationEncoding, norm: Norm | None = None
     ) -> Activations:
         return Activations(Section(name, groups(size) * self.records[encoding].words), encoding, norm)
+
+    def heads(self, attention: Attention) -> Heads:
+        return Heads(attention, self._cache_bits)
 
     def output_gate(self, attention: Attention) -> Floats:
         size = attention.matrices(0, GROUP)[0].segments[-1][1].padded
@@ -96,18 +110,25 @@ def is_fusable(norm: Norm | None) -> bool:
 
 
 class CachedHead:
-    """One head's keys and values in a page, as i16 with an f32 scale for each token.
+    """One head's keys and values in a page, as i16 or i8 with an f32 scale for each token.
 
-    Keys are [pair of dimensions][token] and values [pair of tokens][dimension], so that each is
-    read by the dot product that sums over its pairs. Latent attention keeps only the keys.
+    Keys are [pair of dimensions][token] and values [pair of tokens][dimension], so that each is read by the
+    dot product that sums over its pairs. Their pointers count pairs. Latent attention keeps only the keys.
     """
 
     def __init__(self, k: Kernel, heads: Heads, page: Value, head: Value) -> None:
         is_latent = heads.attention.latent_dim is not None
-        self.keys = head_in_page(k, page, k.lift(0) if is_latent else head, heads.page_words)
-        self.values = self.keys + (0 if is_latent else PAGE * heads.words)
-        self.key_scales = (self.values + PAGE * heads.words).view("f32")
+        keys = head_in_page(k, page, k.lift(0) if is_latent else head, heads.page_words)
+        values, pair = keys + (0 if is_latent else heads.key_words), f"i{2 * heads.cache_bits}"
+        self.keys, self.values = keys.view(pair), values.view(pair)
+        self.key_scales = (values + heads.key_words).view("f32")
         self.value_scales = self.key_scales + (0 if is_latent else PAGE)
+
+
+def load_pairs(pairs: Pointer, lanes: int) -> Value:
+    """Keys or values, as a pair of i16 in each lane."""
+    loaded = pairs.load(lanes)
+    return loaded if pairs.element == "i32" else loaded.bitcast("i8").to("i16").bitcast("i32")
 
 
 class Step(BaseStep):
