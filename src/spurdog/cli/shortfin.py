@@ -127,6 +127,8 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
         raise click.UsageError("--weights goes with MODEL. An export's are given with --parameters.")
     if "target" in given:
         raise click.UsageError("--target goes with MODEL. An export has its own kernels, so leave it out.")
+    if given.pop("kv_cache_dtype", "auto") != "auto":
+        raise click.UsageError("--kv-cache-dtype goes with MODEL. An export's cache has its own type.")
     if "draft" in given or given.pop("speculate", None) == "on":
         raise click.UsageError("Speculation goes with MODEL. An export's kernels can't make it exact.")
     arguments = {_EXPORT_FILES.get(name, name): value for name, value in given.items()}

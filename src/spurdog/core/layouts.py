@@ -26,6 +26,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from spurdog.core.errors import ConfigError
+from spurdog.core.mixed_precision import has_superblocks, int4_widths
 from spurdog.core.parameters import GROUP, Matrix
 from spurdog.core.spec import ModelSpec
 
@@ -150,6 +151,18 @@ NONLINEAR4_TWO_LEVEL = Layout("nl4-g32-g256", 4, PLAIN, (Factor("scale", "i8"), 
 MXFP4 = Layout("mxfp4", 4, PLAIN, (Factor("scale", "e8m0"),), _E2M1)
 BF16 = Layout("bf16", 16, FLOAT)
 
+# Rotated weights are close to normal, and these levels have the least squared error for that. Sixteen of the
+# largest keep to `HALF_NORM`.
+_NORMAL = (-45, -36, -28, -22, -17, -12, -7, -3, 1, 5, 9, 13, 18, 23, 30, 39)
+
+
+def rotated_layout(bits: int, two_level: bool) -> Layout:
+    """Of 4, 5 or 6 bits. Two levels of scales take less room, but need whole superblocks."""
+    name = f"{'nl' if bits == 4 else 'int'}{bits}-g32{'-g256' * two_level}-hadamard"
+    factors = (Factor("scale", "i8"), _OUTER_SCALE) if two_level else _SCALE
+    return Layout(name, bits, ROTATED, factors, _NORMAL if bits == 4 else ())
+
+
 GROUP_SIZES = (128, 64, 32)
 """Of `grouped_integers` and `grouped_fp8`. A larger group repeats its scale."""
 _SCALE_TYPES: tuple[FactorType, ...] = ("f16", "bf16", "f32")
@@ -183,17 +196,14 @@ LAYOUTS = MappingProxyType(
             *(NONLINEAR4, NONLINEAR4_TWO_LEVEL, MXFP4, BF16),
             *(grouped_integers(*each) for each in product((4, 8), GROUP_SIZES, _SCALE_TYPES, (False, True))),
             *map(grouped_fp8, GROUP_SIZES),
+            *(rotated_layout(*each) for each in product((4, 5, 6), (False, True))),
         )
     }
 )
 
-# For each value of `--weights`: the layers' layout, and that of the embedding and the head, which cost
-# the most accuracy for their size.
-_PRESETS = {"int4": (INT4_ROTATED, INT8_ROTATED), "int8": (INT8_ROTATED,) * 2, "bf16": (BF16, BF16)}
-
 
 def check_weight_format(name: str) -> None:
-    if not isinstance(name, str) or name not in _PRESETS:
+    if name not in ("int4", "int8", "bf16"):
         raise ConfigError(f"The weight format {name!r} is not supported. Use 'int4', 'int8' or 'bf16'.")
 
 
@@ -244,12 +254,15 @@ class PackedModel:
     @classmethod
     def preset(cls, spec: ModelSpec, weight_format: str) -> "PackedModel":
         check_weight_format(weight_format)
-        inner, outer = _PRESETS[weight_format]
-        layouts = {
-            tensor.name: BF16 if matrix.precise else outer if tensor.layer is None else inner
-            for matrix in spec.matrices
-            for tensor in matrix.weights
-        }
+        widths, layouts = int4_widths(spec) if weight_format == "int4" else {}, {}
+        for matrix in spec.matrices:
+            for tensor in matrix.weights:
+                if matrix.precise or weight_format == "bf16":
+                    layouts[tensor.name] = BF16
+                elif (bits := widths.get(tensor.name, 8)) == 8:
+                    layouts[tensor.name] = INT8_ROTATED
+                else:
+                    layouts[tensor.name] = rotated_layout(bits, has_superblocks(matrix))
         return cls(spec, layouts)
 
     @classmethod
@@ -261,6 +274,8 @@ class PackedModel:
     def weight_format(self) -> str:
         """By its narrowest layout, as `--weights` names it. A file's own may also be int5, int6 or fp8."""
         narrowest = min(self.layouts.values(), key=lambda layout: (layout.bits, not layout.is_float))
+        if narrowest.rotated and narrowest.bits < 8:  # That preset may find room for 5 bits throughout.
+            return "int4"
         return "bf16" if narrowest == BF16 else f"{'fp' if narrowest.is_float else 'int'}{narrowest.bits}"
 
     def packed(self, matrix: Matrix) -> PackedMatrix:

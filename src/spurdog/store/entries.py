@@ -15,7 +15,7 @@ from spurdog.store.manifest import layout_fields, read_manifest, read_whole, wei
 if TYPE_CHECKING:
     from spurdog.weights.reader import WeightReader
 
-IMPORTER_VERSION = 4
+IMPORTER_VERSION = 5
 """Raise it when a checkpoint would be read or packed differently. Cached models are then packed again."""
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from spurdog.core.layouts import INT4, INT8, PackedModel
+from spurdog.core.layouts import INT4, INT4_ROTATED, INT8, INT8_ROTATED, PackedModel
 from spurdog.core.spec import Attention, Block, Embedding, LmHead, Mlp, ModelSpec, Norm, Pooler, QkNorm, Rope
 
-_PRESETS = {"int4-hadamard32-v1": "int4", "int8-hadamard32-v1": "int8", "bf16-v1": "bf16"}
+_PRESETS = {"int8-hadamard32-v1": "int8", "bf16-v1": "bf16"}
 # A GGUF's layout named the bits of each of these.
 _MATRICES = ("embedding", "qkv", "output", "gate_up", "down", "head")
 
@@ -17,9 +17,14 @@ def read_model(fields: Mapping[str, Any]) -> PackedModel:
     spec, name = _read_spec(fields["shape"]), fields["layout"]
     if name in _PRESETS:
         return PackedModel.preset(spec, _PRESETS[name])
-    if not (match := re.fullmatch("plain32-v1:([48]{6})", name)):
+    if name == "int4-hadamard32-v1":
+        layouts = dict.fromkeys(_MATRICES, INT4_ROTATED) | dict.fromkeys(("embedding", "head"), INT8_ROTATED)
+    elif match := re.fullmatch("plain32-v1:([48]{6})", name):
+        layouts = {
+            role: INT4 if bits == "4" else INT8 for role, bits in zip(_MATRICES, match[1], strict=True)
+        }
+    else:
         raise ValueError(f"its layout is {name!r}")
-    layouts = {role: INT4 if bits == "4" else INT8 for role, bits in zip(_MATRICES, match[1], strict=True)}
     return PackedModel(
         spec, {t.name: layouts[matrix.role] for matrix in spec.matrices for t in matrix.weights}
     )

@@ -15,8 +15,9 @@ from spurdog.weights.reader import Floats, Quantized
 
 Bytes = NDArray[np.uint8]
 Scales = NDArray[np.float16]
-# The 4-bit levels to which a group's largest value is mapped in turn. Past -8 it is clipped, for finer steps.
-_INT4_PEAK_LEVELS = (-7.3, -7.7, -8.0, -8.3, -8.6, -9.0)
+_PEAK_LEVELS = {4: (-39.6, -42.3, -45, -47.7, 40, 43.2), 5: (-15, -15.6, -16.2), 6: (-31, -31.6, -32.2)}
+"""By the bits: where a group's largest value is put in turn. Past the last level it is clipped."""
+_STEPS = 1024
 
 
 @functools.cache
@@ -34,10 +35,12 @@ def pack_floats(weights: Floats, layout: Layout) -> Bytes:
         return np.ascontiguousarray(pairs.transpose(0, 2, 3, 1)).view(np.uint8).ravel()
     # One group to a column, so that every reduction runs along contiguous rows.
     columns = _rotate(weights) if rotated else np.ascontiguousarray(weights.reshape(-1, GROUP).T)
-    scales = _int4_scales(columns) if bits == 4 else _int8_scales(columns, rotated)
+    if bits < 8:
+        return pack_quantized(_quantize_narrow(columns, layout, len(weights)), layout)
+    scales = _int8_scales(columns, rotated)
     columns /= np.where(scales == 0, 1, scales.astype(np.float32))
     np.rint(columns, out=columns)
-    return _blocks(columns.clip(-8, 7, out=columns) if bits == 4 else columns, scales, bits, depth)
+    return _int8_blocks(columns, scales, depth)
 
 
 def pack_quantized(rows: Quantized, layout: Layout) -> Bytes:
@@ -80,25 +83,61 @@ def _int8_scales(columns: Floats, rotated: bool) -> Scales:
         norms = np.sqrt(np.einsum("shin,shin->hn", halves, halves).max(axis=0))
         # Rounding 16 values adds at most 2 to their norm.
         least = np.maximum(least, norms / (HALF_NORM - 2.01))
-    scales = _as_f16(least)
-    scales.view(np.uint16)[scales < least] += 1  # Rounded up, so that the limits hold.
-    return scales
+    return _rounded_up(least)  # So that the limits hold.
 
 
-def _int4_scales(columns: Floats) -> Scales:
+def _quantize_narrow(columns: Floats, layout: Layout, rows: int) -> Quantized:
+    """For 4 to 6 bits, where searching for each scale is worth its time."""
+    scales = _fitted_scales(columns, layout)
+    if layout.superblock_blocks > 1:
+        runs = scales.reshape(-1, layout.superblock_blocks)
+        outer = _rounded_up(np.abs(runs).max(axis=1, keepdims=True) / 127)
+        inner = np.rint(runs / np.where(outer == 0, 1, outer)).astype(np.int8)
+        factors: tuple[NDArray[Any], ...] = inner, outer
+        scales = np.multiply(inner, outer, dtype=np.float32).ravel()
+    else:
+        factors = (_as_f16(scales),)
+        scales = factors[0].astype(np.float32)
+    columns /= np.where(scales == 0, np.inf, scales)
+    # Levels are integers, so halves are fine enough to tell which is nearest.
+    halves = np.floor(2 * columns).clip(-_STEPS, _STEPS).astype(np.intp) + _STEPS
+    codes = _nearest(layout, 0.5, 0.25).take(halves)
+    return Quantized(codes.T.reshape(rows, -1), tuple(each.reshape(rows, -1) for each in factors))
+
+
+def _fitted_scales(columns: Floats, layout: Layout) -> Floats:
     """The scale with the least squared error, of a few."""
     high, low = columns.max(axis=0), columns.min(axis=0)
     peak = np.where(high > -low, high, low)
     _as_f16(peak / 7)
     peak[np.abs(peak) < 1e-20] = 1
-    best, scales, levels = np.zeros_like(peak), np.zeros_like(peak), np.empty_like(columns)
-    for level in _INT4_PEAK_LEVELS:
-        np.rint(np.multiply(columns, level / peak, out=levels), out=levels).clip(-8, 7, out=levels)
+    steps = np.rint(columns * (_STEPS / peak)).astype(np.intp) + _STEPS
+    best, levels = np.zeros_like(peak), np.empty_like(columns)
+    scales: Floats = np.zeros_like(peak)
+    for peak_level in _PEAK_LEVELS[layout.bits]:
+        _levels(layout)[_nearest(layout, peak_level / _STEPS)].take(steps, out=levels, mode="clip")
         overlap = np.einsum("in,in->n", levels, columns)
         fitted = overlap / np.einsum("in,in->n", levels, levels).clip(1)
         scales = np.where(fitted * overlap > best, fitted, scales)
         best = np.maximum(best, fitted * overlap)
-    return _as_f16(scales)
+    return scales
+
+
+def _levels(layout: Layout) -> Floats:
+    return np.array(layout.table or range(-layout.offset, layout.offset), np.float32)
+
+
+@functools.cache
+def _nearest(layout: Layout, step: float, start: float = 0) -> Bytes:
+    """The code for start + n * step, for each n from -_STEPS to _STEPS."""
+    values = start + np.arange(-_STEPS, _STEPS + 1) * step
+    return np.array(np.abs(values[:, None] - _levels(layout)).argmin(axis=1), np.uint8)
+
+
+def _rounded_up(least: Floats) -> Scales:
+    scales = _as_f16(least)
+    scales.view(np.uint16)[scales < least] += 1
+    return scales
 
 
 def _as_f16(scales: Floats) -> Scales:
@@ -107,11 +146,9 @@ def _as_f16(scales: Floats) -> Scales:
     return scales.astype(np.float16)
 
 
-def _blocks(columns: Floats, scales: Scales, bits: int, depth: int) -> Bytes:
-    columns += 1 << bits - 1
-    values: NDArray[Any] = columns.astype(np.uint8).reshape(8, 4, -1)
-    if bits == 4:
-        values = values[::2] | values[1::2] << 4
+def _int8_blocks(columns: Floats, scales: Scales, depth: int) -> Bytes:
+    columns += 128
+    values = columns.astype(np.uint8).reshape(8, 4, -1)
     fours = np.stack([values[:, n] for n in range(4)], axis=-1).view(np.uint32)
     parts = (
         fours.reshape(len(values), -1, GROUP, depth).transpose(1, 3, 0, 2),
