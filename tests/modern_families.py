@@ -332,15 +332,12 @@ CONVERTED = {
 """The cases that reference/ggufs.tar.xz has, with the class that llama.cpp's converter knows each by."""
 
 
-def write_periodic(folder, name):
+def write_periodic(folder, name, config=None, tensors=None):
     """Each tensor repeats 251 values, so that it compresses well, and a row out of place still shows."""
-    tensors = {
-        key: np.resize(values.ravel()[:251], values.shape) for key, values in modern_tensors(name).items()
-    }
+    config, tensors = config or MODERN[name], tensors or modern_tensors(name)
+    tensors = {key: np.resize(values.ravel()[:251], values.shape) for key, values in tensors.items()}
     # A GGUF has no field for these, so they must be what real models have.
-    usual = {
-        key: value for key, value in MODERN[name].items() if key not in ("swiglu_limit", "time_step_limit")
-    }
+    usual = {key: value for key, value in config.items() if key not in ("swiglu_limit", "time_step_limit")}
     usual = json.loads(
         json.dumps(usual).replace('"llama_4_scaling_beta": 0.5', '"llama_4_scaling_beta": 0.1')
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from modern_families import CONVERTED, write_periodic
+from mtp_layers import IN_GGUFS, with_mtp
 from stepping import TOKENS, all_logits, running
 
 from spurdog.compiler.targets import host_target
@@ -39,12 +40,13 @@ def untiled(branch):
     return replace(branch, tiled_heads=False) if isinstance(branch, GatedDeltaNet) else branch
 
 
-@pytest.mark.parametrize("name", CONVERTED)
-def test_a_gguf_has_its_checkpoints_spec_and_weights(ggufs, tmp_path, name):
-    checkpoint, gguf = (
-        Checkpoint(write_periodic(tmp_path, name)),
-        GgufReader(read_files([ggufs / f"{name}.gguf"])),
-    )
+@pytest.mark.parametrize(
+    ("name", "mtp"), [*((name, False) for name in CONVERTED), *((name, True) for name in IN_GGUFS)]
+)
+def test_a_gguf_has_its_checkpoints_spec_and_weights(ggufs, tmp_path, name, mtp):
+    checkpoint = Checkpoint(write_periodic(tmp_path, name, *(with_mtp(name) if mtp else ())))
+    gguf = GgufReader(read_files([ggufs / f"{name}{', mtp' * mtp}.gguf"]))
+    assert gguf.spec.has_mtp == mtp
     spec = gguf.spec.map_branches(untiled)
     assert leaves(asdict(spec)) == leaves(asdict(checkpoint.spec))
     is_tiled = {layer for layer, mixer in gguf.spec.recurrent_layers if mixer != untiled(mixer)}

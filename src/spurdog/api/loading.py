@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import NamedTuple
 
-from spurdog.api.models import Model
+from spurdog.api.models import Model, with_mtp
 from spurdog.api.pooling import PoolingRequests
 from spurdog.api.sizing import PoolSizer, choose_context
 from spurdog.core.bundle import Bundle
@@ -53,6 +53,8 @@ def start(
         # Measured first, since opening an export already reads its weights in.
         available = min(device.memory - manager._reserved_memory(), device.free_memory)
         model = open_model(device)
+        if config.speculate != "off" and not model.draft:
+            model = with_mtp(model, device)
         if model.has_triton_kernels:
             config = TensorCoreConfig(**asdict(config))
         context = choose_context(config.max_context, model.max_context)

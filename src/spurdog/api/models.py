@@ -19,13 +19,14 @@ from spurdog.core.step import Executor, KvCacheGroup
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.devices.cpu import Cpu
 from spurdog.runtime.executor import BundleExecutor
+from spurdog.runtime.hidden_states import HiddenStates
 from spurdog.runtime.recorded.executor import RecordedExecutor, workspace_bytes
 from spurdog.runtime.sharktank.executor import ExportExecutor
 from spurdog.runtime.sharktank.module import Module
 from spurdog.runtime.sharktank.parameters import Parameters
 from spurdog.runtime.sharktank.traits import find_traits
 from spurdog.store.exports import prepare_export
-from spurdog.store.prepare import prepare
+from spurdog.store.prepare import prepare, prepare_mtp
 from spurdog.text.chat.pairs import PairTemplate
 from spurdog.text.processor import TextProcessor
 
@@ -110,6 +111,24 @@ def open_bundle(
         pooling=pooling,
         pair_template=pair_template,
         whole_prompts=spec.whole_prompts,
+    )
+
+
+def with_mtp(model: Model, device: Device) -> Model:
+    """Makes the model's layer for multi-token prediction its draft, if its program has one."""
+    if not (model.bundle and model.bundle.program.interface.hidden_words):
+        return model
+    layer, states = prepare_mtp(model.bundle), HiddenStates(model.bundle.program.interface)
+    draft = replace(
+        model,
+        bundle=layer,
+        weight_bytes=0,
+        page_bytes=(sum(layer.program.interface.page_bytes) + states.page_bytes,),
+        state_bytes=0,
+        executor=partial(BundleExecutor, layer, device, hidden_states=states),
+    )
+    return replace(
+        model, draft=draft, executor=partial(BundleExecutor, model.bundle, device, hidden_states=states)
     )
 
 

@@ -142,6 +142,13 @@ class Backend(ABC, Generic[Input, Output]):
     def pool(self) -> None:
         """Ends an encoder. It reads the residual stream."""
 
+    def mtp_input(self, norms: tuple[NormWeights, NormWeights], then: Matrix) -> Input:
+        """The normed embedding and the normed hidden state, side by side. It clears the residual stream."""
+        raise NotImplementedError
+
+    def hidden_states(self, norm: NormWeights) -> None:
+        """Gives the caller each row's final state. Only a backend with the feature "mtp" need do it."""
+
     @abstractmethod
     def finish(self) -> tuple[str, ProgramInterface]:
         """The program as MLIR, and how it is called."""
@@ -153,4 +160,6 @@ def required_features(spec: ModelSpec) -> set[str]:
     post_norms = (each.post_norm for _, block in spec.blocks for each in block.flattened())
     if any(norm and norm != Norm(norm.eps) for norm in post_norms):
         features.add("a LayerNorm on a branch's output")
+    if spec.is_mtp:
+        features.add("mtp")
     return features | ({"pooling"} if spec.is_encoder else set())

@@ -1,6 +1,6 @@
 """The forward pass. This is the only place that says in which order a model's ops run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, assert_never
 
 from spurdog.compiler.backend import Backend, Input, NextInput, NormWeights, Output, ResidualAdd
@@ -36,10 +36,14 @@ class _Forward(Generic[Input, Output]):
 
     def run(self) -> None:
         backend, spec = self._backend, self._spec
-        final = _weights(spec.final_norm, "final_norm", None), spec.head_matrix
+        final = NormWeights(spec.final_norm, qualified(*spec.final_norm_place)), spec.head_matrix
         # Kernels fuse each norm into the op before it, so each op is told what comes next.
-        readers = [*(self._readers(block, layer) for layer, block in spec.blocks), [final]]
-        self._update(backend.embed, [*readers[0], *((None, each) for each in spec.per_layer_matrices[1:])])
+        readers: list[list[_Reader]] = [
+            *(self._readers(block, layer) for layer, block in spec.blocks),
+            [final],
+        ]
+        start = self._start_mtp if spec.is_mtp else backend.embed
+        self._update(start, [*readers[0], *((None, each) for each in spec.per_layer_matrices[1:])])
         if spec.embedding.per_layer:
             table, projection = spec.per_layer_matrices
             [projected] = backend.split(self._linear(None, projection), projection).values()
@@ -47,10 +51,22 @@ class _Forward(Generic[Input, Output]):
 
         for (layer, block), then in zip(spec.blocks, readers[1:], strict=True):
             self._add_block(block, layer, then)
+        if spec.has_mtp or spec.is_mtp:
+            backend.hidden_states(final[0])
         if isinstance(spec.head, LmHead):
             backend.logits(self._input(*final), spec.head_matrix, spec.head)
         else:
             backend.pool()
+
+    def _start_mtp(self, then: Sequence[NextInput]) -> list[Input]:
+        backend, spec, matrix = self._backend, self._spec, self._spec.mtp_projection
+        backend.embed([])
+        first, second = (
+            NormWeights(spec.final_norm, qualified(f"mtp_{part}_norm", spec.first_layer))
+            for part in ("embedding", "hidden")
+        )
+        projected = backend.linear(backend.mtp_input((first, second), matrix), matrix)
+        return backend.add_norm(projected, ResidualAdd(None, 1, None), then)
 
     def _add_block(self, block: Block, layer: int, then: list[_Reader]) -> None:
         y = self._branch(block, layer)

@@ -51,6 +51,9 @@ class ProgramInterface:
 
     An encoder's row holds the mean of the span's hidden states, its first and its last, each padded to a
     multiple of 32.
+
+    With `hidden_words`, the buffer `hidden` comes before `logits`. It takes each row's hidden state after the
+    final norm, as f32. A layer for multi-token prediction first reads its input from there.
     """
 
     page_tokens: int
@@ -66,6 +69,7 @@ class ProgramInterface:
     state_bytes: int = 0
     """Of one slot, which has the state of all the recurrent layers."""
     recording: RecordingInterface | None = None
+    hidden_words: int = 0
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ no longer sets the scale alone. At 8 bits, the measured KL divergence is about 4
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from types import MappingProxyType
@@ -277,6 +277,18 @@ class PackedModel:
         if narrowest.rotated and narrowest.bits < 8:  # That preset may find room for 5 bits throughout.
             return "int4"
         return "bf16" if narrowest == BF16 else f"{'fp' if narrowest.is_float else 'int'}{narrowest.bits}"
+
+    @property
+    def mtp(self) -> "PackedModel | None":
+        """Its parameters are among this model's."""
+        if not (spec := self.spec.mtp):
+            return None
+        names = (tensor.name for matrix in spec.matrices for tensor in matrix.weights)
+        return PackedModel(spec, {name: self.layouts[name] for name in names})
+
+    @cached_property
+    def without_mtp(self) -> "PackedModel":
+        return PackedModel(replace(self.spec, has_mtp=False), self.layouts) if self.spec.has_mtp else self
 
     def packed(self, matrix: Matrix) -> PackedMatrix:
         segments = tuple(

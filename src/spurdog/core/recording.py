@@ -102,6 +102,6 @@ def weight_offsets(model: PackedModel) -> dict[str, int]:
     """Where each parameter starts in "weights", in bytes, and under "end" that buffer's size."""
     ropes = {name: 8 * len(rope.frequencies) for rope, name in rope_names(model.spec).items()}
     offsets, end = {}, 0
-    for name, size in (model.parameter_sizes | ropes).items():
+    for name, size in (model.without_mtp.parameter_sizes | ropes).items():
         offsets[name], end = end, end + size + -size % _ALIGNMENT
     return offsets | {"end": end}

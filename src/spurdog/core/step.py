@@ -50,6 +50,8 @@ class Capabilities:
     """A model with recurrent layers has at least two. Each holds one sequence's state at one position."""
     overlaps_steps: bool = False
     """Whether its steps are `OverlappedStep`s."""
+    is_mtp: bool = False
+    """Whether it runs another executor's layer for multi-token prediction, on that one's hidden states."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from spurdog.core.spec import (
 from spurdog.models.common.config import Config
 from spurdog.models.common.decoder import decoder, default_sizes, num_layers, pre_norm, read_mlp
 from spurdog.models.common.experts import MOE_TENSORS, read_deepseek_experts, require
-from spurdog.models.common.family import Family, Gguf, Source, Sources
+from spurdog.models.common.family import Family, Gguf, Mtp, Source, Sources
 from spurdog.models.common.rope import (
     read_rope,
     rope_section,
@@ -104,4 +104,4 @@ DEFAULTS = default_sizes(129_280, 7168, 18_432, 61, 128) | {
     "topk_group": 4,
     "routed_scaling_factor": 2.5,
 }
-FAMILY = Family(("deepseek_v3",), deepseek_v3, TENSORS, DEFAULTS, Gguf("deepseek2", from_gguf))
+FAMILY = Family(("deepseek_v3",), deepseek_v3, TENSORS, DEFAULTS, Gguf("deepseek2", from_gguf), mtp=Mtp())

@@ -9,7 +9,7 @@ from spurdog.core.spec import (
 from spurdog.models.common.config import Config
 from spurdog.models.common.decoder import default_sizes, head_dim, read_attention, read_norm
 from spurdog.models.common.experts import MOE_TENSORS, read_deepseek_experts
-from spurdog.models.common.family import Family, Gguf
+from spurdog.models.common.family import Family, Gguf, Mtp
 from spurdog.models.common.rope import (
     read_rope,
     rope_section,
@@ -46,4 +46,4 @@ _DEFAULTS = default_sizes(151_552, 4096, 10_944, 46, 96) | {
     "num_experts_per_tok": 8,
 }
 _GGUF = Gguf("glm4moe", _from_gguf)
-FAMILY = Family(("glm4_moe",), glm4_moe, MOE_TENSORS, _DEFAULTS, _GGUF)
+FAMILY = Family(("glm4_moe",), glm4_moe, MOE_TENSORS, _DEFAULTS, _GGUF, mtp=Mtp())

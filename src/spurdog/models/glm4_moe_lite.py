@@ -2,7 +2,7 @@
 
 from spurdog.models import deepseek_v3
 from spurdog.models.common.decoder import default_sizes
-from spurdog.models.common.family import Family
+from spurdog.models.common.family import Family, Mtp
 
 _DEFAULTS = (
     deepseek_v3.DEFAULTS
@@ -22,4 +22,4 @@ _DEFAULTS = (
         "routed_scaling_factor": 1.8,
     }
 )
-FAMILY = Family(("glm4_moe_lite",), deepseek_v3.deepseek_v3, deepseek_v3.TENSORS, _DEFAULTS)
+FAMILY = Family(("glm4_moe_lite",), deepseek_v3.deepseek_v3, deepseek_v3.TENSORS, _DEFAULTS, mtp=Mtp())

@@ -30,7 +30,7 @@ from spurdog.models.common.experts import (
     read_grouped_router,
     require,
 )
-from spurdog.models.common.family import Family, Gguf, Source
+from spurdog.models.common.family import Family, Gguf, Mtp, Source
 from spurdog.models.common.recurrent import (
     gguf_attention_layers,
     mamba_tensors,
@@ -157,4 +157,12 @@ _GGUF = Gguf(
     interleaved_rope=True,
     tensors=dict.fromkeys(_NORMS, "blk.{}.attn_norm"),
 )
-FAMILY = Family(("nemotron_h",), nemotron_h, _TENSORS, _DEFAULTS, _GGUF)
+_MTP = Mtp(
+    attention="mtp.layers.0",
+    mlp="mtp.layers.1",
+    projection="mtp.layers.0.eh_proj",
+    embedding_norm="mtp.layers.0.enorm",
+    hidden_norm="mtp.layers.0.hnorm",
+    final_norm="mtp.layers.1.final_layernorm",
+)
+FAMILY = Family(("nemotron_h",), nemotron_h, _TENSORS, _DEFAULTS, _GGUF, mtp=_MTP)

@@ -34,4 +34,13 @@ TENSORS: Sources = {
 }
 GGUF = Gguf("qwen35", qwen3_next.from_gguf, adapt=_tiled)
 _DEFAULTS = qwen3_next.DEFAULTS | default_sizes(248_320, 4096, 12_288, 32, 16) | {"num_key_value_heads": 4}
-FAMILY = Family(("qwen3_5_text",), qwen3_5, TENSORS, _DEFAULTS, GGUF, {"qwen3_5": False}, norm_offset=1)
+FAMILY = Family(
+    ("qwen3_5_text",),
+    qwen3_5,
+    TENSORS,
+    _DEFAULTS,
+    GGUF,
+    {"qwen3_5": False},
+    norm_offset=1,
+    mtp=qwen3_next.MTP,
+)

@@ -27,4 +27,5 @@ FAMILY = Family(
     replace(qwen3_5.GGUF, architecture="qwen35moe"),
     {"qwen3_5_moe": False},
     norm_offset=1,
+    mtp=qwen3_next.MTP,
 )

@@ -13,7 +13,7 @@ from spurdog.core.spec import (
 from spurdog.models.common.config import Config
 from spurdog.models.common.decoder import decoder, default_sizes, head_dim, pre_norm, read_norm, require_silu
 from spurdog.models.common.experts import MOE_TENSORS, mlp_tensors, require
-from spurdog.models.common.family import Family, Gguf, Source, Sources
+from spurdog.models.common.family import Family, Gguf, Mtp, Source, Sources
 from spurdog.models.common.recurrent import state_tensors
 from spurdog.models.common.rope import read_rope, rope_section
 from spurdog.models.qwen3 import qwen3_attention
@@ -92,4 +92,14 @@ DEFAULTS = default_sizes(151_936, 2048, 5632, 48, 16) | {
     "num_experts_per_tok": 10,
     "norm_topk_prob": True,
 }
-FAMILY = Family(("qwen3_next",), qwen3_next, _TENSORS, DEFAULTS, Gguf("qwen3next", from_gguf), norm_offset=1)
+MTP = Mtp(
+    attention="mtp.layers.0",
+    mlp="mtp.layers.0",
+    projection="mtp.fc",
+    embedding_norm="mtp.pre_fc_norm_embedding",
+    hidden_norm="mtp.pre_fc_norm_hidden",
+    final_norm="mtp.norm",
+)
+FAMILY = Family(
+    ("qwen3_next",), qwen3_next, _TENSORS, DEFAULTS, Gguf("qwen3next", from_gguf), norm_offset=1, mtp=MTP
+)

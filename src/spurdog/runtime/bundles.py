@@ -35,6 +35,7 @@ def capabilities_of(
         max_outputs=max(config.seqs_per_step, DEFAULT_MAX_NUM_SEQS),
         whole_prompts=spec.whole_prompts,
         can_verify_drafts=not spec.is_encoder,
+        is_mtp=spec.is_mtp,
         state_slots=max(2, state_slots) if program.state_bytes else 0,
     )
 

@@ -1,8 +1,9 @@
 """Runs a bundle's `step` function."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -18,6 +19,7 @@ from spurdog.core.spec import Pooler
 from spurdog.core.step import KvCacheGroup, StepBatch, StepResult
 from spurdog.runtime.bundles import capabilities_of, cost_model_of, loading_error
 from spurdog.runtime.devices.base import Device
+from spurdog.runtime.hidden_states import HiddenStates
 from spurdog.runtime.mapped_files import MappedFiles
 from spurdog.runtime.plan import max_plan_words, write_plan
 from spurdog.runtime.pooler import HostPooler
@@ -35,6 +37,7 @@ class BundleExecutor:
         groups: Sequence[KvCacheGroup],
         max_context: int,
         state_slots: int = 0,
+        hidden_states: HiddenStates | None = None,
     ) -> None:
         spec, program = bundle.model.spec, bundle.program.interface
         self._spec, self._program, self._device = spec, program, device
@@ -50,6 +53,8 @@ class BundleExecutor:
         ]
         if limits.state_slots:
             self.pools.append(device.allocate(limits.state_slots * program.state_bytes))
+        self._hidden_states = hidden_states
+        self._hidden = [device.allocate(4 * rows * program.hidden_words)] if program.hidden_words else []
         self._pooler = HostPooler(bundle, spec.head) if isinstance(spec.head, Pooler) else None
         self._logits = device.allocate(4 * outputs * program.logits_words)
         self._views: list[Any] = []
@@ -73,13 +78,23 @@ class BundleExecutor:
     def close(self) -> None:
         """Releases the weights and the cache."""
         self._files.close()
-        names = ("_plan", "_work", "pools", "_logits", "_views", "_context", "_function", "_pooler")
+        names: tuple[str, ...] = (
+            "_plan",
+            "_work",
+            "pools",
+            "_logits",
+            "_views",
+            "_context",
+            "_function",
+            "_pooler",
+        )
+        names += ("_hidden", "_hidden_states")
         self._device.release([self.__dict__.pop(name, None) for name in names])
 
     # On a thread that may call the device's driver.
 
     def _load(self, bundle: Bundle) -> None:
-        for memory in (self._plan, self._work, *self.pools, self._logits):
+        for memory in (self._plan, self._work, *self.pools, *self._hidden, self._logits):
             self._views.append(rt.HalBufferView(memory.buffer, [memory.size // 4], rt.HalElementType.INT_32))
         try:
             instance, weights = rt.VmInstance(), rt.ParameterIndex()
@@ -124,6 +139,18 @@ class BundleExecutor:
         answers = map(self._pooler.answer, self._forward(batch))
         return [list(islice(answers, len(span.requests))) for span in batch.spans]
 
+    @contextmanager
+    def _passing_hidden_states(self, batch: StepBatch) -> Iterator[None]:
+        if not (states := self._hidden_states):
+            yield
+            return
+        [buffer] = self._hidden  # Only a CPU's program has one, so this is a view.
+        rows = buffer.read(0, buffer.size).view(np.float32).reshape(-1, self._program.hidden_words)
+        if self._spec.is_mtp:
+            states.give(batch, rows)
+        yield
+        (states.keep_predicted if self._spec.is_mtp else states.keep)(batch, rows)
+
     def _forward(self, batch: StepBatch) -> NDArray[np.float32]:
         started, program, limits = time.perf_counter(), self._program, self.capabilities
         for group, source, target in batch.copies:
@@ -141,7 +168,7 @@ class BundleExecutor:
             arguments.push_ref(view)
         for count in (*counts, self._device.threads, limits.max_context):
             arguments.push_int(count)
-        with self._files:
+        with self._files, self._passing_hidden_states(batch):
             self._context.invoke(self._function, arguments, rt.VmVariantList(len(self._views)))
         rows = self._logits.read(0, 4 * counts.outputs * program.logits_words)
         self._cost_model.observe(batch, time.perf_counter() - started)

@@ -51,6 +51,7 @@ def kernel_seconds(
         program.work_words * (counts.rows + 1),
         *(pages * size // 4 for size in program.page_bytes),
         *[counts.spans * program.state_bytes // 4] * bool(program.state_bytes),
+        *[counts.rows * program.hidden_words] * bool(program.hidden_words),
         counts.outputs * program.logits_words,
     )
     with tempfile.TemporaryDirectory() as folder:

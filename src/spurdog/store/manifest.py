@@ -109,6 +109,8 @@ def _read_model(folder: Path, fields: Mapping[str, Any]) -> PackedModel:
     order, spec = stored.pop("layer_order"), _parse(ModelSpec, stored)
     layers = dict(enumerate(spec.layers))
     spec = replace(spec, layers=tuple(layers[number] for number in order))
+    if spec.first_layer:
+        raise ValueError("its layers don't start from 0")
     tensors = (tensor.name for matrix in spec.matrices for tensor in matrix.weights)
     names = {tensor: fields["tensor_layouts"].get(tensor, fields["layout"]) for tensor in tensors}
     if unknown := set(names.values()) - LAYOUTS.keys():

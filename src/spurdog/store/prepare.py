@@ -8,7 +8,7 @@ import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from spurdog.compiler.targets import Target, host_targets
+from spurdog.compiler.targets import Target, host_targets, target_named
 from spurdog.core.bundle import MANIFEST, PROGRAM, WEIGHTS, Bundle
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.layouts import check_weight_format
@@ -48,6 +48,14 @@ def prepare(
     target = options.target or _default_target(manifest).with_kv_cache(kv_cache_dtype)
     program, vmfb = program_for(manifest.model, target, folder)
     return Bundle(manifest.model, program, vmfb, folder / WEIGHTS, folder)
+
+
+def prepare_mtp(bundle: Bundle) -> Bundle:
+    """The layer for multi-token prediction of a bundle that is ready for the CPU. They share a file."""
+    model = bundle.model.mtp
+    assert model
+    program, vmfb = program_for(model, target_named(bundle.program.target, to_run=True), bundle.text)
+    return replace(bundle, model=model, program=program, vmfb=vmfb)
 
 
 def export(model: str | Path, out: Path, weights: str | None = None, target: Target | None = None) -> Bundle:

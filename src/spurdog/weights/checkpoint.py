@@ -18,7 +18,7 @@ from spurdog.weights.dense import dense_paths, with_dense_sources
 from spurdog.weights.files import weight_files
 from spurdog.weights.formats.awq import AwqTensor
 from spurdog.weights.formats.gptq import GptqTensor
-from spurdog.weights.names import locate, unread_keys
+from spurdog.weights.names import locate, unread_keys, with_mtp_sources
 from spurdog.weights.quantized import AnyTensor, folder_quantization, group_tensors
 from spurdog.weights.reader import Floats, WeightReader
 from spurdog.weights.stored import StoredTensor, stored_tensors
@@ -79,6 +79,19 @@ class Checkpoint(WeightReader):
                 spec = spec if self._head_is_embedding() else self.spec
         self._adopt(spec)
         self._check_unused()
+        names = self._family.mtp
+        if (
+            names
+            and not spec.is_encoder
+            and self._find(f"{names.projection}.weight".format(len(spec.layers)))
+        ):
+            try:
+                whole = replace(spec, has_mtp=True)
+                self._sources = dict(with_mtp_sources(self._sources, whole, names))
+                self._adopt(whole)
+            except (ModelError, ValueError) as error:  # The model is whole without it.
+                _log.warning("Leaving out the layer for multi-token prediction. %s", error)
+                self._adopt(spec)
 
     @property
     def spec(self) -> ModelSpec:

@@ -1,14 +1,14 @@
 """Finds a spec's tensors in a file, by a table like `Family.tensors`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.parameters import Tensor
 from spurdog.core.spec import Branch, ModelSpec, Parallel
-from spurdog.models.common.family import Source, Sources
+from spurdog.models.common.family import Mtp, Source, Sources
 
 _EXPERT = "{expert}"
 
@@ -48,7 +48,7 @@ def locate(sources: Sources, spec: ModelSpec, exists: Callable[[str], bool]) -> 
 
     owners = {
         tensor: branch
-        for layer, branch in spec.branches
+        for layer, branch in spec.branches + (spec.mtp.branches if spec.mtp else [])
         if not isinstance(branch, Parallel)
         for parameter in branch.parameters(layer, spec.hidden_size)
         for tensor in parameter.tensors
@@ -77,6 +77,22 @@ def _stacked(name: str, stack: dict[Tensor, Source], owners: Mapping[Tensor, Bra
         places[tensor] = Place(stack[tensor], names, stored, start, shape[0] // parts, stride)
         start += shape[0] // parts
     return places
+
+
+def with_mtp_sources(sources: Sources, spec: ModelSpec, names: Mtp) -> Sources:
+    """Adds those of `spec.mtp`."""
+    assert spec.mtp
+    found = dict(sources)
+    for role in ("projection", "embedding_norm", "hidden_norm", "final_norm"):
+        found[f"mtp_{role}"] = getattr(names, role)
+    for (layer, block), scope in zip(spec.mtp.blocks, (names.attention, names.mlp), strict=True):
+        for parameter in block.parameters(layer, spec.hidden_size):
+            for tensor in parameter.tensors:
+                options = _options(sources[tensor.role])
+                found[tensor.name] = tuple(
+                    replace(each, module=each.module.replace("layers.{}", scope)) for each in options
+                )
+    return found
 
 
 def unread_keys(sources: Sources, spec: ModelSpec) -> set[str]:

@@ -130,6 +130,10 @@ class ModelSpec:
     final_norm: Norm
     head: LmHead | Pooler = LmHead()
     embedding: Embedding = Embedding()
+    has_mtp: bool = False
+    """Whether the weights end with a layer for multi-token prediction, which `mtp` describes."""
+    first_layer: int = 0
+    """The number of its first layer. It is set only in another model's `mtp`."""
 
     def __post_init__(self) -> None:
         check_positive(self, "vocab_size", "hidden_size", "max_context")
@@ -139,6 +143,8 @@ class ModelSpec:
             raise ValueError("a layer is empty, or has two blocks of one kind")
         if not self.attentions:
             raise ValueError("no layer has attention")
+        if self.has_mtp and (self.is_encoder or self.embedding != Embedding() or not self._mtp_layer()):
+            raise ValueError("it has no place for multi-token prediction")
         size = self.embedding.per_layer and self.embedding.per_layer.size
         for layer, branch in self.branches:
             if isinstance(branch, PerLayerInput) and branch.size != size:
@@ -178,6 +184,37 @@ class ModelSpec:
         """Whether a text must run in one step. Otherwise it gets chunked prefill and prefix caching."""
         return isinstance(self.head, Pooler) and not (self.is_causal and self.head.mode == "lasttoken")
 
+    @property
+    def is_mtp(self) -> bool:
+        return self.first_layer > 0
+
+    @cached_property
+    def mtp(self) -> "ModelSpec | None":
+        """A model of one layer, with this one's embedding and head, that predicts the token after next.
+
+        Its input at a position is a projection of the next token's embedding and this model's hidden state.
+        """
+        if not self.has_mtp:
+            return None
+        return replace(self, layers=(self._mtp_layer(),), has_mtp=False, first_layer=len(self.layers))
+
+    def _mtp_layer(self) -> Layer:
+        """The last attention and the last MLP or experts."""
+        blocks = [block for _, block in reversed(self.blocks)]
+        kinds = Attention | LatentAttention, Mlp | Experts
+        found = [next((block for block in blocks if isinstance(block.branch, kind)), None) for kind in kinds]
+        return tuple(filter(None, found)) if all(found) else ()
+
+    @property
+    def mtp_projection(self) -> Matrix:
+        size, role = self.hidden_size, "mtp_projection"
+        return Matrix(role, self.first_layer, ((role, Axis(size)),), Axis(size, 2))
+
+    @property
+    def final_norm_place(self) -> tuple[str, int | None]:
+        """Its role and its layer."""
+        return ("mtp_final_norm", self.first_layer) if self.is_mtp else ("final_norm", None)
+
     def pooled(self, head: Pooler) -> "ModelSpec":
         """Pooling reads the residual stream, so the final norm must write it."""
         return replace(self, head=head, final_norm=replace(self.final_norm, replaces_residual=True))
@@ -185,7 +222,9 @@ class ModelSpec:
     @cached_property
     def blocks(self) -> list[tuple[int, Block]]:
         """In order, each with the number of its layer."""
-        return [(number, block) for number, layer in enumerate(self.layers) for block in layer]
+        return [
+            (number, block) for number, layer in enumerate(self.layers, self.first_layer) for block in layer
+        ]
 
     @cached_property
     def branches(self) -> list[tuple[int, Branch]]:
@@ -207,7 +246,8 @@ class ModelSpec:
     @cached_property
     def active_shares(self) -> dict[Matrix, float]:
         """The matrices that the layers multiply by, and how much of each a token uses."""
-        shares = {matrix: 1.0 for matrix in self.matrices if matrix.layer is not None}
+        own = range(self.first_layer, self.first_layer + len(self.layers))
+        shares = {matrix: 1.0 for matrix in self.matrices if matrix.layer in own}
         for layer, branch in self.branches:
             if isinstance(branch, Experts):
                 share = branch.router.top_k / branch.router.num_experts
@@ -260,13 +300,18 @@ class ModelSpec:
                 *self.per_layer_matrices,
                 FloatParameter.of("per_layer_input_norm", None, (per_layer.size,)),
             )
+        if self.is_mtp:
+            for role in ("mtp_embedding_norm", "mtp_hidden_norm"):
+                found += self.final_norm.parameters(role, self.first_layer, size)
+            found.append(self.mtp_projection)
         for layer, block in self.blocks:
             found += block.parameters(layer, size)
-        found += self.final_norm.parameters("final_norm", None, size)
+        found += self.final_norm.parameters(*self.final_norm_place, size)
         if isinstance(self.head, Pooler):
             found += self.head.parameters(size)
         if self.head_matrix != self.embedding_matrix:
             found.append(self.head_matrix)
+        found += self.mtp.parameters if self.mtp else []
         return list(dict.fromkeys(found))  # Layers may share one.
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Proposes draft tokens with a smaller model that has the same tokenizer."""
+"""Proposes draft tokens with a smaller model, or with the model's own layer for multi-token prediction."""
 
 import math
 from collections.abc import Iterator
@@ -39,11 +39,11 @@ class DraftModel:
         limits, cost, tokens, pages = (
             self._limits,
             self.executor.cost,
-            sequence.tokens,
+            self._tokens(sequence),
             sequence.page_tables[0],
         )
-        size, start = limits.page_tokens, self._num_computed(sequence)
-        if len(tokens) >= limits.max_context or max(tokens[start:]) >= limits.vocab_size:
+        size, start = limits.page_tokens, self._num_computed(sequence, tokens)
+        if not 0 < len(tokens) < limits.max_context or max(tokens[start:]) >= limits.vocab_size:
             return
         # It catches up a chunk at a time, so that no stream stalls.
         count = min(len(tokens) - start, limits.max_num_batched_tokens)
@@ -52,7 +52,8 @@ class DraftModel:
         if cost.of_step(start, count, 1) > allowance:
             return
         feed, known, drafts = tokens[start : start + count], start + count, list[int]()
-        self._fed[sequence] = pages, known, drafts
+        # An MTP layer's rows for its drafts are computed again, from the model's own hidden states.
+        self._fed[sequence] = pages, known, [] if limits.is_mtp else drafts
         ring = self._ring(sequence) if limits.state_slots else None
         while True:
             end = start + len(feed)
@@ -60,12 +61,12 @@ class DraftModel:
                 self._hashes.pop(pages[index], None)
                 if (index + 1) * size <= known:
                     self._hashes[pages[index]] = sequence.page_hash(index, size)
-            greedy = SamplingSpec((0, 0, 0), sequence.vocab_size)
+            requests = [SamplingSpec((0, 0, 0), sequence.vocab_size)] * (known == len(tokens))
             states = () if ring is None else [ring + start % _RING, *[ring + end % _RING] * len(feed)]
-            span = Span(feed, start, [pages] * len(limits.cache_groups), [greedy], states)
-            [[sampled]] = self.executor.submit(StepBatch([span])).result()
+            span = Span(feed, start, [pages] * len(limits.cache_groups), requests, states)
+            [answers] = self.executor.submit(StepBatch([span])).result()
             self.spent += cost.of_step(start, len(feed), 1)
-            if known < len(tokens) or math.isnan(sampled.logprob):
+            if not answers or math.isnan((sampled := answers[0]).logprob):
                 return
             yield sampled.token, math.exp(sampled.logprob)
             if end >= limits.max_context or (ring is not None and len(drafts) == _RING - 1):
@@ -84,8 +85,12 @@ class DraftModel:
         self._rings[sequence] = ring
         return ring
 
-    def _num_computed(self, sequence: SequenceState) -> int:
-        tokens, size, pages = sequence.tokens, self._limits.page_tokens, sequence.page_tables[0]
+    def _tokens(self, sequence: SequenceState) -> list[int]:
+        """An MTP layer is fed each token one position early, with the hidden state that predicted it."""
+        return sequence.tokens[1:] if self._limits.is_mtp else sequence.tokens
+
+    def _num_computed(self, sequence: SequenceState, tokens: list[int]) -> int:
+        size, pages = self._limits.page_tokens, sequence.page_tables[0]
         fed_pages, count, drafts = self._fed.get(sequence, ([], 0, []))
         if fed_pages is pages:
             for draft, token in zip(drafts, tokens[count:], strict=False):

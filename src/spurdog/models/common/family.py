@@ -64,6 +64,19 @@ class Gguf:
 
 
 @dataclass(frozen=True)
+class Mtp:
+    """Where a checkpoint may keep a layer for multi-token prediction. `{}` is the model's count of layers."""
+
+    attention: str = "layers.{}"
+    mlp: str = "layers.{}"
+    """With `attention`, what takes the place of "layers.{}" in the names of that block's tensors."""
+    projection: str = "layers.{}.eh_proj"
+    embedding_norm: str = "layers.{}.enorm"
+    hidden_norm: str = "layers.{}.hnorm"
+    final_norm: str = "layers.{}.shared_head.norm"
+
+
+@dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]
     read_spec: Callable[[Config], ModelSpec]
@@ -80,6 +93,7 @@ class Family:
     position_offset: Callable[[Config], int] = lambda config: 0
     """Unused rows at the start of the position embedding."""
     reads_per_layer_config: bool = False
+    mtp: Mtp | None = None
 
     def with_defaults(self, fields: Mapping[str, Any]) -> Config:
         return Config({**self.defaults, **fields})

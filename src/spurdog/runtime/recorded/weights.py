@@ -42,7 +42,7 @@ def upload_weights(model: PackedModel, path: Path, context: int, target: Buffer)
             raise OSError("the file ends early")
         return _reordered(data, piece.bf16_depth) if piece.bf16_depth else data
 
-    total = sum(model.parameter_sizes.values())
+    total = sum(model.without_mtp.parameter_sizes.values())
     with progress("Loading the weights", total) as advance, ThreadPoolExecutor(threads) as pool:
 
         def write_oldest() -> None:
@@ -50,7 +50,7 @@ def upload_weights(model: PackedModel, path: Path, context: int, target: Buffer)
             target.write(targets[piece.name] + piece.start, data.result())
             advance(piece.size)
 
-        for piece in _pieces(model):
+        for piece in _pieces(model.without_mtp):
             pending.append((piece, pool.submit(read, piece)))
             if len(pending) > threads:
                 write_oldest()

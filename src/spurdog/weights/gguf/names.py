@@ -62,6 +62,11 @@ _IN_BLOCKS: dict[str, tuple[str | Source, ...]] = {
     **{f"shared_{role}": (f"ffn_{role}_shexp",) for role in ("gate", "up", "down")},
     "shared_weight": ("ffn_gate_inp_shexp",),
     **{f"latent_{role}": (f"ffn_latent_{role}",) for role in ("down", "up")},
+    # Multi-token prediction.
+    "mtp_projection": ("nextn.eh_proj",),
+    "mtp_embedding_norm": ("nextn.enorm",),
+    "mtp_hidden_norm": ("nextn.hnorm",),
+    "mtp_final_norm": ("nextn.shared_head_norm",),
 }
 SOURCES: Sources = {
     "embedding": "token_embd",

@@ -1,5 +1,6 @@
 """Reads a GGUF's tensors for the packer."""
 
+import logging
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from spurdog.core.errors import ModelError
 from spurdog.core.layouts import Layout, PackedModel
-from spurdog.core.parameters import Tensor
+from spurdog.core.parameters import Tensor, qualified
 from spurdog.core.spec import Attention, Branch, ModelSpec, Rope
 from spurdog.weights.formats import GGUF_FORMATS
 from spurdog.weights.gguf.header import Header, StoredTensor
@@ -24,6 +25,7 @@ from spurdog.weights.names import locate, unread_keys
 from spurdog.weights.packing import stored_layouts
 from spurdog.weights.reader import Floats, Quantized, WeightReader
 
+_log = logging.getLogger(__name__)
 _ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 
@@ -77,7 +79,19 @@ class GgufReader(WeightReader):
         self._gguf, self._header_spec = read_spec(header)
         """The spec without RoPE's factors."""
         self._sources = {**SOURCES, **self._gguf.tensors, **head_sources(header, self._header_spec)}
-        self._places = locate(self._sources, self._header_spec, header.tensors.__contains__)
+        self._adopt(spec := self._header_spec)
+        layer = len(spec.layers)
+        if f"blk.{layer}.nextn.eh_proj.weight" in header.tensors and not spec.is_encoder:
+            # It has two norms, even in a family whose other layers have one.
+            self._sources |= {qualified(role, layer): SOURCES[role] for role in ("mlp_norm", "experts_norm")}
+            try:
+                self._adopt(replace(spec, has_mtp=True))
+            except (ModelError, ValueError) as error:  # The model is whole without it.
+                _log.warning("Leaving out the layer for multi-token prediction. %s", error)
+                self._adopt(spec)
+
+    def _adopt(self, spec: ModelSpec) -> None:
+        self._header_spec, self._places = spec, locate(self._sources, spec, self._header.tensors.__contains__)
         self._check_shapes()
         self._check_tensors()
 
@@ -143,7 +157,10 @@ class GgufReader(WeightReader):
         if not (self._gguf.interleaved_rope and tensor.role in ("query", "key")):
             return super()._rows(tensor, rows)
         name, every = super()._rows(tensor, slice(0, tensor.shape[0]))
-        head_dim = dict(self._header_spec.attentions)[tensor.layer or 0].head_dim
+        spec = self._header_spec
+        head_dim = dict(spec.attentions + (spec.mtp.attentions if spec.mtp else []))[
+            tensor.layer or 0
+        ].head_dim
         return name, every.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()[rows]
 
     def _check_tensors(self) -> None:
@@ -156,7 +173,7 @@ class GgufReader(WeightReader):
             layers, layers + self._header.get(f"{self._architecture}.nextn_predict_layers", int, 0)
         )
         for name, tensor in self._header.tensors.items():
-            if (layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) in unused:
+            if (layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) in unused and name not in known:
                 continue
             if name not in known:
                 raise ModelError(

@@ -29,6 +29,7 @@ class StepProgram(Backend[Activations, Pending | Floats]):
     features = ALL_FEATURES
     layouts = frozenset(LAYOUTS.values())
     _workspace: BaseWorkspace
+    _hidden_words = 0
 
     def __init__(self, model: PackedModel, head_words: Callable[[Attention], int]) -> None:
         """`head_words` gives what one key-value head of a layer takes in a page of the cache."""
@@ -115,7 +116,8 @@ class StepProgram(Backend[Activations, Pending | Floats]):
     @cached_property
     def _module(self) -> Module:
         pools = [f"pool{n}" for n in range(len(self._cache.page_words))]
-        buffers = ["plan", "work", *pools, *["states"] * bool(self._cache.state_words), "logits"]
+        buffers = ["plan", "work", *pools, *["states"] * bool(self._cache.state_words)]
+        buffers += [*["hidden"] * bool(self._hidden_words), "logits"]
         sizes = ["rows", "outputs", "tiles", "spans", "workers", "context"]
         return Module("step", buffers, sizes, PARAMETER_SCOPE, self.model.parameter_sizes)
 
@@ -134,6 +136,7 @@ class StepProgram(Backend[Activations, Pending | Floats]):
             products_per_second=products_per_second,
             samples=samples,
             state_bytes=4 * self._cache.state_words,
+            hidden_words=self._hidden_words,
         )
 
     def _kernel(self, write: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spurdog.compiler.backend import NextInput, NormWeights, ResidualAdd
+from spurdog.compiler.backend import ALL_FEATURES, NextInput, NormWeights, ResidualAdd
 from spurdog.compiler.backends.common.group_kernel import GroupKernel
 from spurdog.compiler.backends.common.routing import Routing
 from spurdog.compiler.backends.common.step_program import (
@@ -13,7 +13,7 @@ from spurdog.compiler.backends.common.step_program import (
     residual_bindings,
 )
 from spurdog.compiler.backends.common.workspace import Activations, Floats
-from spurdog.compiler.backends.cpu import embedding, experts, logits, matmul, norms, pooling, qkv
+from spurdog.compiler.backends.cpu import embedding, experts, logits, matmul, mtp, norms, pooling, qkv
 from spurdog.compiler.backends.cpu.attention import paged_attention
 from spurdog.compiler.backends.cpu.group_kernel import VectorKernel
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
@@ -39,11 +39,14 @@ Output = PendingMatmul | Floats
 
 class CpuBackend(StepProgram[PendingMatmul]):
     name = "CPU"
+    features = ALL_FEATURES | {"mtp"}
     _workspace: Workspace
 
     def __init__(self, ops: KernelSet, model: PackedModel, cache_bits: int = 16) -> None:
         super().__init__(model, lambda attention: Heads(attention, cache_bits).page_words)
         self._workspace = Workspace(model, ops, cache_bits)
+        if model.spec.has_mtp or model.spec.is_mtp:
+            self._hidden_words = self._workspace.residual.words
         self._row_blocks: dict[Value, Value] = {}
 
     def embed(self, then: Sequence[NextInput]) -> list[Activations]:
@@ -125,6 +128,14 @@ class CpuBackend(StepProgram[PendingMatmul]):
 
     def pool(self) -> None:
         self._module.dispatch(pooling.pool(self._workspace), (self._some_outputs, 1))
+
+    def mtp_input(self, norms: tuple[NormWeights, NormWeights], then: Matrix) -> Activations:
+        target, bindings = self._input_of(then), {f"norm{n}": each.name for n, each in enumerate(norms)}
+        self._on_workers(mtp.mtp_input(self._workspace, target), bindings)
+        return target
+
+    def hidden_states(self, norm: NormWeights) -> None:
+        self._on_workers(mtp.hidden_states(self._workspace), {"norm": norm.name})
 
     def finish(self) -> tuple[str, ProgramInterface]:
         workspace = self._workspace

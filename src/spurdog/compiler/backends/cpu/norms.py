@@ -39,7 +39,7 @@ def add_norm(
             return (step.row(branch, row) + group * GROUP).load(GROUP)
 
         if post_norm:
-            factor = _inverse_rms(k, workspace, post_norm, given)
+            factor = norm_factor(k, workspace, post_norm, given)
         with k.loop(0, workspace.hidden_groups) as group:
             values, residual = given(group), step.residual(row, group)
             if post_norm:
@@ -76,7 +76,7 @@ def _whole_norm(
     def centred(group: Value) -> Value:
         return mask_padding(k, group, size, step.residual(row, group).load(GROUP) - mean, 0)
 
-    factor = _inverse_rms(k, workspace, norm, centred)
+    factor = norm_factor(k, workspace, norm, centred)
     with k.loop(0, workspace.hidden_groups) as group:
         bias = load_group(k, f"{binding}_bias", group) if norm.has_bias else 0
         values = fma(centred(group) * factor, load_group(k, binding, group), bias)
@@ -106,5 +106,5 @@ def _mean(k: Kernel, workspace: Workspace, values: Callable[[Value], Value]) -> 
     return total.value.sum() / workspace.spec.hidden_size
 
 
-def _inverse_rms(k: Kernel, workspace: Workspace, norm: Norm, values: Callable[[Value], Value]) -> Value:
+def norm_factor(k: Kernel, workspace: Workspace, norm: Norm, values: Callable[[Value], Value]) -> Value:
     return 1 / (_mean(k, workspace, lambda group: values(group) * values(group)) + norm.eps).math("sqrt")
