@@ -14,7 +14,7 @@ import openvino_genai as genai
 
 def main(folder: str, threads: str) -> None:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size = 2
+    scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
     pipeline = genai.ContinuousBatchingPipeline(
         folder, scheduler, "CPU", {"INFERENCE_NUM_THREADS": int(threads)}
     )

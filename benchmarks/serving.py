@@ -37,6 +37,11 @@ WORKS = {
             "peak_mib": "The same: peak memory, MiB",
         },
     ),
+    "turn": (
+        Load(1, 6200, 1, shared=6000),
+        {"first_token_ms_median": "An agent's turn, 6,000 cached and 200 new: first token, ms"},
+    ),
+    "deeper": (Load(1, 8000, 32, shared=7984), {"decode_tokens_per_s": "One stream at depth 8,000"}),
     "sampled": (Load(16, 1, 32, temperature=0.8, top_p=0.9), {"output_tokens_per_s": "16 streams, sampled"}),
     "crowd": (
         Load(160, 256, 128),
@@ -120,7 +125,9 @@ async def main() -> None:
         for name in args.only:
             # A peer may prepare for each shape the first time that it meets it.
             load = WORKS[name][0]
-            if subject.name not in args.once or name == "stream":
+            if load.shared:
+                await subject.run(replace(load, tokens_out=1))
+            elif subject.name not in args.once or name == "stream":
                 await subject.run(
                     replace(
                         load,

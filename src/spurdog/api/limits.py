@@ -13,7 +13,7 @@ from spurdog.runtime.devices.cpu import Cpu
 from spurdog.runtime.plan import write_plan
 from spurdog.runtime.probes import kernel_seconds, probe_seconds
 
-_READ_WORDS = 1 << 27  # Far more than any cache.
+_READ_WORDS = 135_000_000  # Far more than any cache. With a power of two, the streams would share cache sets.
 _ROUNDS = 1 << 22
 
 

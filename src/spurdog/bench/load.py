@@ -20,11 +20,14 @@ class Load:
     temperature: float = 0.0
     top_p: float = 1.0
     vocab_size: int = 30_000
+    shared: int = 0
+    """How many of a prompt's tokens are always the same, and so can come from the prefix cache."""
 
     def prompts(self) -> list[list[int]]:
         """New random prompts, to miss the prefix cache. The lowest ids, often control tokens, are skipped."""
         ids = range(self.vocab_size // 30, self.vocab_size)
-        return [random.choices(ids, k=self.tokens_in) for _ in range(self.clients)]
+        start = random.Random(0).choices(ids, k=self.shared)
+        return [start + random.choices(ids, k=self.tokens_in - self.shared) for _ in range(self.clients)]
 
 
 @dataclass(frozen=True)

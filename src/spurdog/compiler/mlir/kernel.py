@@ -74,7 +74,7 @@ class Pointer:
 
     def load_volatile(self) -> Value:
         """Loads what another thread may be changing."""
-        self.kernel.emit('llvm.inline_asm has_side_effects "", "~{memory}" : () -> ()')
+        self.kernel.compiler_barrier()
         return self.load()
 
     def prefetch(self, locality: int = 3) -> None:
@@ -115,6 +115,10 @@ class Kernel(Block):
 
     def emit(self, line: str) -> None:
         self.lines.append(line)
+
+    def compiler_barrier(self) -> None:
+        """Keeps LLVM from moving a load of a binding above this point. It costs no instruction."""
+        self.emit('llvm.inline_asm has_side_effects "", "~{memory}" : () -> ()')
 
     def size(self, name: str) -> Value:
         if name not in self.sizes:

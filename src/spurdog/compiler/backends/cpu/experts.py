@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from spurdog.compiler.backends.common.numerics import mlp_activation, sigmoid
 from spurdog.compiler.backends.common.routing import LOWEST, Routing, RowRouter, as_index
-from spurdog.compiler.backends.common.segments import panel_weights
 from spurdog.compiler.backends.common.workspace import Activations, Floats, Section
 from spurdog.compiler.backends.cpu.matmul import Linear, Matmul, Producer, even_block
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, PanelProduct
+from spurdog.compiler.backends.cpu.streams import Streams
 from spurdog.compiler.backends.cpu.work_stealing import work_items
 from spurdog.compiler.backends.cpu.workspace import Step, Workspace
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
@@ -176,7 +176,7 @@ class ExpertSum:
 
 
 class _Combiner:
-    """A work item is one panel of every expert in use. So a row adds its experts in the order of their
+    """A work item is a few panels of every expert in use. So a row adds its experts in the order of their
     numbers, whatever the batch, and the residual add can be fused."""
 
     def __init__(self, k: Kernel, workspace: Workspace, source: ExpertSum) -> None:
@@ -187,12 +187,22 @@ class _Combiner:
     def strips(self, panels: int) -> Iterator[Value]:
         assert panels == 1
         k = self._k
-        with work_items(k, self._source.linear.matrix.panels) as self._panel:
-            with k.loop(0, k.size("rows")) as row:
+        streams = Streams(k, self._source.linear.matrix.panels, k.size("rows"))
+        with work_items(k, streams.items) as item:
+            self._own = streams.panels(item, 1)
+            with self._panels(), k.loop(0, k.size("rows")) as row:
                 self._total(row).store(self._initial(row))
             with k.loop(0, self._slots.num_tiles.index()) as tile:
                 self._add_tile(tile)
-            yield self._panel
+            with self._panels():
+                yield self._panel
+
+    @contextmanager
+    def _panels(self) -> Iterator[Value]:
+        """Loops over the work item's streams."""
+        with self._k.loop(0, self._own.streams) as stream:
+            self._panel = self._own.of(stream)
+            yield stream
 
     @contextmanager
     def rows(self) -> Iterator[tuple[Value, list[Value]]]:
@@ -223,11 +233,11 @@ class _Combiner:
         is_last = (tile + 1).equals(slots.num_tiles.index())
         upcoming, _, _ = slots.tile(k.lift(0).where(is_last, tile + 1))
         jump = (upcoming - expert) * matrix.words + k.lift(matrix.words // matrix.panels).where(is_last, 0)
-        for layout, weights in panel_weights(k, matrix, self._panel, expert):
-            PanelProduct(k, records, matrix.depth, count, record_of).write(layout, weights, self._sums, jump)
-        with k.loop(0, count) as n:
+        product = PanelProduct(k, records, matrix, count, record_of)
+        product.write(self._own._replace(expert=expert), self._sums, jump)
+        with self._panels() as stream, k.loop(0, count) as n:
             values, total = (
-                (self._sums + n * GROUP).load(GROUP),
+                (self._sums + (stream * count + n) * GROUP).load(GROUP),
                 self._total((slots.rows + first + n).index()),
             )
             if matrix.biased:

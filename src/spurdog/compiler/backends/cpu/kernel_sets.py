@@ -131,7 +131,8 @@ class _Avx2Unbounded(_ShufflesBytes):
     signed_bytes = True
 
     def word_dot(self, total: Value, a: Value, b: Value) -> Value:
-        return total + intrinsic("llvm.x86.avx2.pmadd.wd", total.type, a.bitcast("i16"), b.bitcast("i16"))
+        products = intrinsic("llvm.x86.avx2.pmadd.wd", total.type, a.bitcast("i16"), b.bitcast("i16"))
+        return _in_order(total + products)
 
     def byte_dot(self, total: Value, weights: Value, inputs: Value) -> Value:
         signs = weights.bitcast("i8")
@@ -158,7 +159,7 @@ class Avx2(_Avx2Unbounded):
         pairs = intrinsic(
             "llvm.x86.avx2.pmadd.ub.sw", Type("i16", 16), weights.bitcast("i8"), inputs.bitcast("i8")
         )
-        return (total.bitcast("i16") + pairs).bitcast("i32")
+        return _in_order(total.bitcast("i16") + pairs).bitcast("i32")
 
     def byte_total(self, total: Value) -> Value:
         ones = total.block.constant(1, Type("i16", 16))
@@ -174,6 +175,13 @@ class Avx2(_Avx2Unbounded):
         # Rounding 16 values adds at most 2 to their norm.
         by_norm = _half_sums(values * values).highest().math("sqrt") * (1 / (32767 // HALF_NORM - 2))
         return by_peak.max(by_norm)
+
+
+def _in_order(total: Value) -> Value:
+    """Hides a running total from LLVM, which would turn a chain of sums into a tree and spill it."""
+    return total.block.op(
+        f'llvm.inline_asm "", "=x,0" {total.name} : ({total.type}) -> {total.type}', total.type
+    )
 
 
 def _half_sums(values: Value) -> Value:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from spurdog.compiler.backends.common.numerics import inverse_rms
-from spurdog.compiler.backends.common.segments import panel_weights
 from spurdog.compiler.backends.common.workspace import Activations, Floats
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, PanelProduct
+from spurdog.compiler.backends.cpu.streams import MAX_STREAMS, Streams
 from spurdog.compiler.backends.cpu.work_stealing import (
     ENOUGH_ITEMS,
-    ITEMS_PER_WORKER,
     last_to_finish,
     split_counter,
     work_items,
@@ -62,7 +61,7 @@ class Linear:
 
 
 class Matmul:
-    """A work item is one strip for one block of rows. If that gives too few, it is one panel of a strip."""
+    """A work item is a strip, or a few, for one block of rows. If that gives too few, it is one panel."""
 
     _can_split = True
 
@@ -78,32 +77,30 @@ class Matmul:
     @contextmanager
     def strips(self, panels: int, then: Callable[[], None] | None = None) -> Iterator[Value]:
         k, matrix, total = self._k, self._matrix, self._linear.size // GROUP // panels
-        self._panels, self._sums = panels, k.scratch("f32", panels * ROW_BLOCK * GROUP)
+        self._panels, sums = panels, k.scratch("f32", panels * ROW_BLOCK * GROUP)
         latest = Variable(k.constant(-1, Type("i32")))
-        count, can_split = self._num_blocks() * total, self._can_split and panels > 1 and total < ENOUGH_ITEMS
-        parts = k.lift(panels if can_split else 1).where(count < k.size("workers") * ITEMS_PER_WORKER, 1)
-        with work_items(k, count * parts, then=then) as part:
-            item, own = part // parts, part % parts
-            self._strip, block = item % total, item // total
+        can_split = self._can_split and panels > 1 and total < ENOUGH_ITEMS
+        is_split = self._num_blocks() * total < (k.size("workers") * MAX_STREAMS if can_split else 0)
+        streams = Streams(k, total, k.lift(ROW_BLOCK).where(is_split, self._rows))
+        parts = k.lift(panels).where(is_split, 1)
+        with work_items(k, self._num_blocks() * streams.items * parts, then=then) as part:
+            whole, own = part // parts, part % parts
+            item, block = whole % streams.items, whole // streams.items
             self._start_block(block)
             if self._norm:
                 with k.when(~latest.value.equals(block.to("i32"))):
                     self._find_norm_factors(self._norm.eps)
                     latest.value = block.to("i32")
-            with k.loop(own, (own + 1).where(parts > 1, panels)) as number:
-                panel = self._strip * panels + number
-                first_group = panel // matrix.panels * matrix.depth if matrix.per_head else 0
-                product = PanelProduct(
-                    k,
-                    self._records,
-                    matrix.depth,
-                    self._count,
-                    lambda group, row, more: self._record(group + first_group, row, more),
+            firsts = streams.panels(item, panels, self._expert)
+            product = PanelProduct(k, self._records, matrix, self._count, self._record)
+            with k.loop(own, (own + 1).where(is_split, panels)) as number:
+                product.write(
+                    firsts._replace(first=firsts.first + number), sums + number * (ROW_BLOCK * GROUP)
                 )
-                for layout, weights in panel_weights(k, matrix, panel, self._expert):
-                    product.write(layout, weights, self._sums + number * (ROW_BLOCK * GROUP))
-            with self._once_whole(item, own, parts > 1) if can_split else nullcontext():
-                yield self._strip
+            with k.loop(0, firsts.streams) as stream:
+                self._strip, self._sums = firsts.of(stream) // panels, sums + stream * self._count * GROUP
+                with self._once_whole(whole, own, is_split) if can_split else nullcontext():
+                    yield self._strip
 
     @contextmanager
     def _once_whole(self, item: Value, own: Value, is_split: Value) -> Iterator[None]:

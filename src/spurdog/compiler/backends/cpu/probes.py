@@ -2,6 +2,7 @@
 
 from spurdog.compiler.backends.common.plan import LINE
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
+from spurdog.compiler.backends.cpu.streams import MAX_STREAMS
 from spurdog.compiler.mlir.kernel import Kernel, Variable
 from spurdog.compiler.mlir.module import Module
 
@@ -14,9 +15,9 @@ def probe_module(ops: KernelSet) -> str:
     k, lanes = Kernel("probe_limits"), ops.tuning.lanes
     start = k.view("memory", "i32") + k.x * k.size("words")
     total = Variable(k.zeros("i32", LINE))
-    with k.loop(0, k.size("words"), LINE) as at:
-        (start + at + 1024).prefetch()
-        total.value += (start + at).load(LINE)
+    with k.loop(0, each := k.size("words") // (MAX_STREAMS * LINE) * LINE, LINE) as at:
+        for stream in range(MAX_STREAMS):
+            total.value += (start + each * stream + at).load(LINE)
     start.store(total.value)
     weights, chains = start.load(lanes), [Variable((start + n * lanes).load(lanes)) for n in range(CHAINS)]
     with k.loop(0, k.size("rounds")):
