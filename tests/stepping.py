@@ -38,12 +38,12 @@ every_target = pytest.mark.parametrize(
 
 
 @contextmanager
-def running(bundle, threads=2, context=None, device=None):
+def running(bundle, threads=2, context=None, device=None, pages=PAGES):
     device = device or (bundle.program.target == "vulkan" and "vulkan")
     device = Gpu(*parse_device(device)) if device else Cpu(threads=threads)
     kind = RecordedExecutor if bundle.program.interface.recording else BundleExecutor
     spec = bundle.model.spec
-    groups = [KvCacheGroup(PAGES)] * len(spec.cache_groups)
+    groups = [KvCacheGroup(pages)] * len(spec.cache_groups)
     executor = kind(bundle, device, EngineConfig(), groups, context or spec.max_context, PAGES)
     try:
         yield executor

@@ -3,12 +3,13 @@
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 from checkpoints import VARIANTS, outlier_tensors, write_checkpoint
-from families import FAMILIES
+from families import FAMILIES, write_family
 from stepping import (
     HERE,
     REFERENCE,
@@ -31,6 +32,7 @@ from spurdog.store.prepare import prepare
 
 # Each costs a compile. The families' tests run the other shapes on every kernel set.
 CASES = [(variant, target) for variant in VARIANTS for target in (HERE if variant == "odd" else HERE[:1])]
+OTHER_CACHES = ["deepseek_v3", "gemma4, with its tower", "gpt_oss", "olmo2", "qwen3_5"]
 
 
 def name_of(value):
@@ -73,6 +75,38 @@ def test_batch_invariance_over_chunks_neighbours_threads_and_unused_slots(
     checkpoints, variant, weights, target
 ):
     assert_batch_invariant(prepare(checkpoints[variant], weights, target))
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    marked([*(("odd", t) for t in HERE), *((f, HERE[0]) for f in OTHER_CACHES)], OTHER_CACHES),
+    ids=name_of,
+)
+def test_an_int8_cache_is_close_to_the_usual_one_and_batch_invariant(checkpoints, tmp_path, family, target):
+    folder = checkpoints.get(family) or write_family(tmp_path, family)
+    usual, small = (prepare(folder, "bf16", target, kv_cache_dtype=dtype) for dtype in ("auto", "int8"))
+    assert small.program.interface.page_bytes[0] < 0.56 * usual.program.interface.page_bytes[0]
+    with running(usual) as first, running(small) as second:
+        errors = row_errors(all_logits(second, TOKENS), all_logits(first, TOKENS))
+    assert 0 < np.median(errors) < 0.01
+    assert_batch_invariant(small, rounds=1)
+
+
+def test_any_number_of_workers_gives_the_same_bits_at_any_depth(tmp_path):
+    """Deep enough that a split has several segments. With more workers, more of the work is split."""
+    config = VARIANTS["odd"] | {"max_position_embeddings": 4096, "head_dim": 64, "num_key_value_heads": 3}
+    bundle, tokens = prepare(write_checkpoint(tmp_path, config)), np.resize(TOKENS, 2400).tolist()
+    found = []
+    for threads, last_chunk in ((1, 400), (2, 1), (3, 5), (16, 1), (40, 20)):
+        with running(bundle, threads, pages=150) as executor:
+            cuts = [*range(0, 2400, 400), 2400 - last_chunk, 2400]
+            for start, end in pairwise(sorted(set(cuts))):
+                span = Span(
+                    tokens[start:end], start, [range(150)], [SamplingSpec((0, 0, 0), 300, top_logprobs=20)]
+                )
+                [[answer]] = executor.submit(StepBatch([span])).result()
+        found.append(answer)
+    assert found == found[:1] * 5
 
 
 @pytest.mark.exhaustive

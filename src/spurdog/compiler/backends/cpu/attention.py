@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 from spurdog.compiler.backends.common.numerics import LOG2_E, TINY, exp2, hadamard, nearest, softcap
-from spurdog.compiler.backends.common.plan import LINE, PAGE
+from spurdog.compiler.backends.common.plan import PAGE
 from spurdog.compiler.backends.common.workspace import Activations, Section
+from spurdog.compiler.backends.cpu.prefetcher import PagePrefetcher
 from spurdog.compiler.backends.cpu.softmaxes import Softmaxes
 from spurdog.compiler.backends.cpu.work_stealing import (
     ENOUGH_ITEMS,
@@ -27,7 +28,7 @@ _MAX_SPLITS = 16
 
 
 def paged_attention(workspace: Workspace, attention: Attention, target: Activations) -> Kernel:
-    """A work item is one key-value head for the rows of one tile, or one split of that.
+    """A work item is one key-value head for the rows of one tile, or some splits of that.
 
     The tiles come costliest first, and as many are split as the workers need.
     """
@@ -35,11 +36,14 @@ def paged_attention(workspace: Workspace, attention: Attention, target: Activati
     kv_heads, splits = heads.num_kv_heads, _num_splits(heads)
     wanted = (k.size("workers") * ITEMS_PER_WORKER).ceil_div(kv_heads) if splits > 1 else k.lift(0)
     shared = k.size("tiles").min(wanted) * kv_heads
-    with work_items(k, k.size("tiles") * kv_heads + shared * (splits - 1), in_order=True) as item:
-        is_split = item < shared * splits
-        whole = (item // splits).where(is_split, item - shared * (splits - 1))
+    parts = k.size("workers").min(splits)
+    with work_items(k, k.size("tiles") * kv_heads + shared * (parts - 1), in_order=True) as item:
+        is_split = item < shared * parts
+        whole = (item // parts).where(is_split, item - shared * (parts - 1))
         tile = _Tile(k, workspace, attention, whole % kv_heads, whole // kv_heads)
-        tile.write(target, is_split, item % splits, split_counter(k, whole))
+        tile.write(
+            target, (item % parts).where(is_split, 0), parts.where(is_split, 1), split_counter(k, whole)
+        )
     return k
 
 
@@ -78,8 +82,9 @@ class _Tile:
         self._pages_at_once = -(-2 * self._ops.tuning.lanes // PAGE)
         """So that each load of a query serves two vectors of keys."""
 
-        self._line = LINE * 16 // heads.cache_bits
-        """The pairs in a cache line."""
+        # Each vector of a page's values makes a step, and its keys make as many.
+        steps = 2 * _SEGMENT_PAGES * heads.size // self._ops.tuning.lanes
+        self._prefetcher = PagePrefetcher(k, _SEGMENT_PAGES, heads.page_words, steps)
 
         most = workspace.tile_rows * heads.queries_per_kv
         # For each query, within the segment: its scores, then its weights as i16 pairs and their scale.
@@ -91,9 +96,9 @@ class _Tile:
         self._gates = workspace.output_gate(attention) if attention.output_gate else None
         self._transposed = k.scratch("i32", _SEGMENT * heads.words) if attention.latent_dim else None
 
-    def write(self, target: Activations, is_split: Value, own: Value, counter: Pointer) -> None:
-        """If it `is_split`, this worker has only split `own`, and the last to finish merges them all."""
-        k, splits, count = self._k, self._splits, self._count
+    def write(self, target: Activations, part: Value, parts: Value, counter: Pointer) -> None:
+        """The splits are dealt out to `parts` work items, and the last of those to finish merges them."""
+        k, splits, count, is_split = self._k, self._splits, self._count, parts > 1
         self._merged.clear(count)
         if self._attention.sinks:
             with k.loop(0, count) as query:
@@ -101,21 +106,28 @@ class _Tile:
                 self._merged.peak(query).store(sink * LOG2_E)
                 self._merged.total(query).store(k.constant(1, Type("f32")))
 
-        with k.loop(own.where(is_split, 0), (own + 1).where(is_split, splits)) as split:
+        is_fetched = Variable(k.zeros("i32"))
+        with k.loop(part, splits, parts) as split:
             start = self._start_of(split)
             with k.when(start < self._pages):
                 self._running.clear(count)
+                following = self._start_of(split + parts).where(split + parts < splits, self._pages)
                 with k.loop(start, self._pages, splits * _SEGMENT_PAGES) as page:
+                    with k.when(is_fetched.value.equals(0)):
+                        self._prefetch(page)
+                    self._prefetcher.finish()
                     further = page + splits * _SEGMENT_PAGES
-                    upcoming = further.where(further < self._pages, self._start_of(split + 1))
-                    self._add_segment(page, upcoming)
+                    upcoming = further.where(further < self._pages, following)
+                    self._prefetch(upcoming)
+                    is_fetched.value = (upcoming < self._pages).to("i32", unsigned=True)
+                    self._add_segment(page)
                 with k.when(is_split):
                     self._shared(split).copy(self._running, count)
                 with k.when(~is_split):
                     self._merged.merge(self._running, count)
 
         is_whole = Variable((~is_split).to("i32", unsigned=True))
-        with k.when(is_split), last_to_finish(k, counter, splits):
+        with k.when(is_split), last_to_finish(k, counter, parts):
             is_whole.value = k.constant(1, Type("i32"))
             with k.loop(0, splits) as split, k.when(self._start_of(split) < self._pages):
                 self._merged.merge(self._shared(split), count)
@@ -134,7 +146,14 @@ class _Tile:
         start = self._step.section(Section("attention splits", row)) + self._first_row * row
         return Softmaxes(start + (self._head * self._splits + split) * self._count * size, heads.size)
 
-    def _add_segment(self, start: Value, upcoming: Value) -> None:
+    def _prefetch(self, start: Value) -> None:
+        """Starts on the segment at that page, if there is one."""
+        self._prefetcher.start(
+            lambda n: self._cached((start + n).max(self._first_seen).min(self._pages - 1)).start,
+            start < self._pages,
+        )
+
+    def _add_segment(self, start: Value) -> None:
         k, heads, first_page = self._k, self._heads, start.max(self._first_seen)
         pages = self._pages.min(start + _SEGMENT_PAGES) - first_page
         with k.loop(0, pages, self._pages_at_once) as page:
@@ -146,7 +165,7 @@ class _Tile:
                 _keys_as_values(k, heads, self._cached(first_page + page).keys, values)
         self._in_tiles(
             self._ops.tuning.queries_at_once,
-            lambda query, height: self._accumulate_values(query, height, first_page, pages, upcoming),
+            lambda query, height: self._accumulate_values(query, height, first_page, pages),
         )
 
     def _store(self, target: Activations) -> None:
@@ -186,13 +205,7 @@ class _Tile:
     def _score_pages(self, first_page: Value, page: Value, pages: Value) -> None:
         k, heads, count = self._k, self._heads, self._pages_at_once
         # Past the end the last page stands in, and its scores are never read.
-        cached = [self._cached(first_page + (page + n).min(pages - 1)) for n in range(2 * count)]
-        cached, upcoming = cached[:count], cached[count:]
-        for each in upcoming:  # Pages are scattered, so the CPU can't guess the next.
-            with k.loop(0, PAGE * heads.words, self._line) as pair:
-                (each.keys + pair).prefetch()
-            each.key_scales.prefetch()
-            each.value_scales.prefetch()
+        cached = [self._cached(first_page + (page + n).min(pages - 1)) for n in range(count)]
         positions = k.iota(count * PAGE) + ((first_page + page) * PAGE).to("i32")
         value_scales = join([each.value_scales.load(PAGE) for each in cached])
         (self._value_scales + page * PAGE).store(value_scales.where(positions < self._length.to("i32"), 0))
@@ -227,21 +240,16 @@ class _Tile:
             [Variable(k.zeros("i32", lanes)) for _ in range(0, len(cached) * PAGE, lanes)] for _ in queries
         ]
         with k.loop(0, self._heads.words, 4) as start:
+            self._prefetcher.step()
             for offset in range(4):
                 keys = []
                 for each in cached:
                     keys += load_pairs(each.keys + start * PAGE + offset * PAGE, PAGE).split(lanes)
-                    if self._is_decoding(len(queries)) and offset * PAGE % self._line == 0:
-                        (each.values + start * PAGE + offset * PAGE).prefetch()
                 for query, row in zip(queries, totals, strict=True):
                     pair = (query + start + offset).load().splat(lanes)
                     for total, key in zip(row, keys, strict=True):
                         total.value = self._ops.word_dot(total.value, key, pair)
         return [join([total.value for total in row]) for row in totals]
-
-    def _is_decoding(self, height: int) -> bool:
-        """That waits on memory, so values are prefetched while keys are read, and the other way round."""
-        return height <= self._heads.queries_per_kv
 
     def _softmax(self, first: Value, height: int, pages: Value) -> None:
         """Turns queries' scores into integer weights, with the values' scales folded in."""
@@ -277,9 +285,7 @@ class _Tile:
             (self._decay + first + q).store(decay)
             (self._weight_scale + first + q).store(scales[q])
 
-    def _accumulate_values(
-        self, first: Value, height: int, first_page: Value, pages: Value, upcoming: Value
-    ) -> None:
+    def _accumulate_values(self, first: Value, height: int, first_page: Value, pages: Value) -> None:
         k, size, lanes = self._k, self._heads.size, self._ops.tuning.lanes
         fitting = max(1, self._ops.tuning.accumulators // height)
         vectors = max(count for count in range(1, fitting + 1) if size % (count * lanes) == 0)
@@ -290,12 +296,10 @@ class _Tile:
                 if self._transposed:
                     start = self._transposed + page * (PAGE * self._heads.words) + dimension
                 weights = self._weights + first * (_SEGMENT // 2) + page * (PAGE // 2)
-                keys = self._cached((upcoming + page).min(self._pages - 1)).keys + dimension * (PAGE // 2)
                 for pair in range(PAGE // 2):
                     values = [load_pairs(start + (pair * size + v * lanes), lanes) for v in range(vectors)]
-                    for offset in range(pair * vectors * lanes, (pair + 1) * vectors * lanes, lanes):
-                        if self._is_decoding(height) and offset % self._line == 0:
-                            (keys + offset).prefetch()
+                    if (pair + 1) * vectors * 2 // PAGE > pair * vectors * 2 // PAGE:
+                        self._prefetcher.step()
                     for q, row in enumerate(totals):
                         weight = (weights + (q * _SEGMENT // 2 + pair)).load().splat(lanes)
                         for total, value in zip(row, values, strict=True):

@@ -8,9 +8,10 @@ from typing import Protocol
 from spurdog.compiler.backends.common.numerics import inverse_rms
 from spurdog.compiler.backends.common.workspace import Activations, Floats
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, PanelProduct
-from spurdog.compiler.backends.cpu.streams import MAX_STREAMS, Streams
+from spurdog.compiler.backends.cpu.streams import Streams
 from spurdog.compiler.backends.cpu.work_stealing import (
     ENOUGH_ITEMS,
+    ITEMS_PER_WORKER,
     last_to_finish,
     split_counter,
     work_items,
@@ -80,7 +81,7 @@ class Matmul:
         self._panels, sums = panels, k.scratch("f32", panels * ROW_BLOCK * GROUP)
         latest = Variable(k.constant(-1, Type("i32")))
         can_split = self._can_split and panels > 1 and total < ENOUGH_ITEMS
-        is_split = self._num_blocks() * total < (k.size("workers") * MAX_STREAMS if can_split else 0)
+        is_split = self._num_blocks() * total < (k.size("workers") * ITEMS_PER_WORKER if can_split else 0)
         streams = Streams(k, total, k.lift(ROW_BLOCK).where(is_split, self._rows))
         parts = k.lift(panels).where(is_split, 1)
         with work_items(k, self._num_blocks() * streams.items * parts, then=then) as part:

@@ -61,7 +61,7 @@ class PanelProduct:
         self._record_of, self._lanes = record_of, records.ops.tuning.lanes
 
     def write(self, panels: Panels, sums: Pointer, jump: Value | None = None) -> None:
-        """`sums` gets [streams][rows][32]. `jump` is the words to the next panel to be read, if there is a gap."""
+        """`sums` gets [streams][rows][32]. `jump` is the words to the next panel, if there is a gap."""
         k, matrix = self._k, self._matrix
         with k.loop(0, panels.streams * self._count) as row:
             (sums + row * GROUP).store(k.zeros("f32", GROUP))

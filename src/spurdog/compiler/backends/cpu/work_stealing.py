@@ -16,7 +16,7 @@ _NEIGHBOURS = 4
 _MAX_POLLS = 200_000
 ENOUGH_ITEMS = MAX_WORKERS
 """A kernel that would have fewer work items for one row can split them."""
-ITEMS_PER_WORKER = 8
+ITEMS_PER_WORKER = 4
 """It does so while the workers would have fewer than this each."""
 _SPLIT_COUNTERS = (MAX_WORKERS + 2) * LINE
 COUNTER_WORDS = _SPLIT_COUNTERS + ITEMS_PER_WORKER * MAX_WORKERS + ENOUGH_ITEMS
@@ -32,9 +32,9 @@ def split_counter(k: Kernel, item: Value) -> Pointer:
 
 
 @contextmanager
-def last_to_finish(k: Kernel, counter: Pointer, parts: int) -> Iterator[None]:
+def last_to_finish(k: Kernel, counter: Pointer, parts: Operand) -> Iterator[None]:
     """Its body runs for only the last of an item's parts, and sees what they have all written."""
-    with k.when(counter.increment().equals(parts - 1)):
+    with k.when(counter.increment().to("index").equals(parts - 1)):
         counter.store(k.zeros("i32"))
         yield
 

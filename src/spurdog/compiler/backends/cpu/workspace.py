@@ -118,7 +118,7 @@ class CachedHead:
 
     def __init__(self, k: Kernel, heads: Heads, page: Value, head: Value) -> None:
         is_latent = heads.attention.latent_dim is not None
-        keys = head_in_page(k, page, k.lift(0) if is_latent else head, heads.page_words)
+        keys = self.start = head_in_page(k, page, k.lift(0) if is_latent else head, heads.page_words)
         values, pair = keys + (0 if is_latent else heads.key_words), f"i{2 * heads.cache_bits}"
         self.keys, self.values = keys.view(pair), values.view(pair)
         self.key_scales = (values + heads.key_words).view("f32")
@@ -127,8 +127,10 @@ class CachedHead:
 
 def load_pairs(pairs: Pointer, lanes: int) -> Value:
     """Keys or values, as a pair of i16 in each lane."""
-    loaded = pairs.load(lanes)
-    return loaded if pairs.element == "i32" else loaded.bitcast("i8").to("i16").bitcast("i32")
+    if pairs.element == "i32":
+        return pairs.load(lanes)
+    # Loaded as bytes, since IREE 3.14 loses the signs when it widens the result of a bitcast.
+    return pairs.view("i8").load(2 * lanes).to("i16").bitcast("i32")
 
 
 class Step(BaseStep):
