@@ -1,8 +1,9 @@
-"""Embeds the same texts with spurdog and sentence-transformers, in turns, on the same number of threads.
+"""Embeds the same texts with spurdog and its peers, in turns, on the same number of threads.
 
-    python benchmarks/embeddings.py --peer /path/to/python --threads 2
+    python benchmarks/embeddings.py --python PYTHON onnxruntime=model.onnx openvino=model.onnx
 
-`--peer` is an interpreter that has sentence-transformers. Both sides' times include tokenizing.
+PYTHON has the peers' packages. `embeddings_peer.py` lists them. Every time includes tokenizing. Cosines are to
+the first peer's vectors, and the ratios are to the fastest peer whose cosines are all at least 0.999.
 """
 
 import argparse
@@ -11,23 +12,16 @@ import random
 import statistics
 import subprocess
 import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 import spurdog
+from spurdog.bench.load import table
 
-PEER = """
-import json, sys, time, torch
-from sentence_transformers import SentenceTransformer
-torch.set_num_threads(int(sys.argv[2]))
-model = SentenceTransformer(sys.argv[1], device="cpu")
-for line in sys.stdin:
-    calls = json.loads(line)
-    start = time.perf_counter()
-    rows = [model.encode(texts, show_progress_bar=False) for texts in calls]
-    seconds = time.perf_counter() - start
-    print(json.dumps([seconds, [row.tolist() for part in rows for row in part]]), flush=True)
-"""
+LEAST_COSINE = 0.999
 SENTENCES = [
     "The harbour master closed the port before the storm arrived.",
     "How do I reset my password?",
@@ -56,46 +50,57 @@ def workloads():
     }
 
 
+def ours(llm, calls):
+    start = time.perf_counter()
+    rows = [llm.embed(texts, truncate=True) for texts in calls]
+    return time.perf_counter() - start, np.vstack(rows)
+
+
+def theirs(peer, calls):
+    print(json.dumps(calls), file=peer.stdin, flush=True)
+    if not (line := peer.stdout.readline()):
+        raise SystemExit(f"{' '.join(peer.args)} failed. Check that it has the packages that it needs.")
+    seconds, rows = json.loads(line)
+    return seconds, np.array(rows)
+
+
+def compare(own, peers, calls, rounds):
+    """Yields a row for each side."""
+    sides, times, units = own | peers, {}, {}
+    for name in [*sides] * (rounds + 1):  # The first round warms each shape.
+        time.sleep(SETTLE_SECONDS)
+        seconds, rows = sides[name](calls)
+        times.setdefault(name, []).append(seconds)
+        units[name] = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    rates = {name: len(rows) / statistics.median(times[name][1:]) for name in sides}
+    cosines = {name: (units[name] * units[next(iter(peers))]).sum(axis=1).min() for name in sides}
+    best = max(rates[name] for name in peers if cosines[name] >= LEAST_COSINE)
+    for name in sides:
+        yield [name, f"{rates[name]:.1f}", f"{cosines[name]:.5f}", f"{rates[name] / best:.2f}"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peer", required=True)
+    parser.add_argument("peers", nargs="+", metavar="ENGINE=MODEL")
+    parser.add_argument("--python", required=True)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--weights")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    command = [args.peer, "-c", PEER, args.model, str(args.threads)]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
-        spurdog.LLM(args.model, threads=args.threads, weights=args.weights) as llm,
-    ):
-
-        def ours(calls):
-            start = time.perf_counter()
-            rows = [llm.embed(texts, truncate=True) for texts in calls]
-            return time.perf_counter() - start, np.vstack(rows)
-
-        def theirs(calls):
-            print(json.dumps(calls), file=peer.stdin, flush=True)
-            if not (line := peer.stdout.readline()):
-                raise SystemExit(f"{args.peer} failed. Check that it has sentence-transformers.")
-            seconds, rows = json.loads(line)
-            return seconds, np.array(rows)
-
-        for side in (theirs, ours):
-            side([SENTENCES])
-        print(llm.info)
-        print(f"{'Texts a second':24}{'spurdog':>10}{'peer':>10}{'ratio':>8}{'least cosine':>14}")
+    with ExitStack() as stack:
+        own, peers = {}, {}
+        for weights in ("bf16", "int8"):
+            llm = stack.enter_context(spurdog.LLM(args.model, threads=args.threads, weights=weights))
+            own[f"spurdog {weights}"] = partial(ours, llm)
+        for peer in args.peers:
+            engine, path = peer.split("=", 1)
+            script = str(Path(__file__).with_name("embeddings_peer.py"))
+            command = [args.python, script, engine, path, args.model, str(args.threads)]
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            peers[f"{engine} {Path(path).name}"] = partial(theirs, stack.enter_context(child))
         for name, calls in workloads().items():
-            times, units = {ours: [], theirs: []}, {}
-            for side in (ours, theirs) * args.rounds:
-                time.sleep(SETTLE_SECONDS)
-                seconds, rows = side(calls)
-                times[side].append(seconds)
-                units[side] = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-            us, them = (len(rows) / statistics.median(times[side]) for side in (ours, theirs))
-            cosine = (units[ours] * units[theirs]).sum(axis=1).min()
-            print(f"{name:24}{us:10.1f}{them:10.1f}{us / them:8.2f}{cosine:14.5f}")
+            header = [name, "Texts a second", "Least cosine", "Ratio"]
+            print(table([header, *compare(own, peers, calls, args.rounds)]), end="\n\n")
 
 
 if __name__ == "__main__":

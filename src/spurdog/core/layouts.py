@@ -26,7 +26,6 @@ from types import MappingProxyType
 from typing import Literal
 
 from spurdog.core.errors import ConfigError
-from spurdog.core.mixed_precision import has_superblocks, int4_widths
 from spurdog.core.parameters import GROUP, Matrix
 from spurdog.core.spec import ModelSpec
 
@@ -196,7 +195,8 @@ LAYOUTS = MappingProxyType(
             *(NONLINEAR4, NONLINEAR4_TWO_LEVEL, MXFP4, BF16),
             *(grouped_integers(*each) for each in product((4, 8), GROUP_SIZES, _SCALE_TYPES, (False, True))),
             *map(grouped_fp8, GROUP_SIZES),
-            *(rotated_layout(*each) for each in product((4, 5, 6), (False, True))),
+            *(rotated_layout(bits, True) for bits in (4, 5, 6)),
+            *(rotated_layout(bits, False) for bits in (5, 6)),
         )
     }
 )
@@ -205,6 +205,20 @@ LAYOUTS = MappingProxyType(
 def check_weight_format(name: str) -> None:
     if name not in ("int4", "int8", "bf16"):
         raise ConfigError(f"The weight format {name!r} is not supported. Use 'int4', 'int8' or 'bf16'.")
+
+
+def _int4_layout(spec: ModelSpec, matrix: Matrix, role: str) -> Layout:
+    """Wider where an error costs the most. Each choice is narrower on average than Q4_K_M's in that place."""
+    two_level = matrix.inputs.padded % _OUTER_SCALE.inputs == 0
+    if matrix == spec.head_matrix or role == "value":
+        return rotated_layout(6, True) if two_level else INT8_ROTATED
+    is_outer = not 1 / 8 < ((matrix.layer or 0) + 0.5) / len(spec.layers) < 7 / 8
+    is_wider = (is_outer or spec.hidden_size % _OUTER_SCALE.inputs > 0) and role in (
+        "down",
+        "shared_down",
+        "expert_down",
+    )
+    return rotated_layout((4 if two_level else 5) + is_wider, two_level)
 
 
 @dataclass(frozen=True)
@@ -254,16 +268,13 @@ class PackedModel:
     @classmethod
     def preset(cls, spec: ModelSpec, weight_format: str) -> "PackedModel":
         check_weight_format(weight_format)
-        widths, layouts = int4_widths(spec) if weight_format == "int4" else {}, {}
-        for matrix in spec.matrices:
-            for tensor in matrix.weights:
-                if matrix.precise or weight_format == "bf16":
-                    layouts[tensor.name] = BF16
-                elif (bits := widths.get(tensor.name, 8)) == 8:
-                    layouts[tensor.name] = INT8_ROTATED
-                else:
-                    layouts[tensor.name] = rotated_layout(bits, has_superblocks(matrix))
-        return cls(spec, layouts)
+
+        def layout(matrix: Matrix, role: str) -> Layout:
+            if matrix.precise or weight_format == "bf16":
+                return BF16
+            return INT8_ROTATED if weight_format == "int8" else _int4_layout(spec, matrix, role)
+
+        return cls(spec, {t.name: layout(matrix, t.role) for matrix in spec.matrices for t in matrix.weights})
 
     @classmethod
     def default(cls, spec: ModelSpec) -> "PackedModel":
@@ -274,7 +285,7 @@ class PackedModel:
     def weight_format(self) -> str:
         """By its narrowest layout, as `--weights` names it. A file's own may also be int5, int6 or fp8."""
         narrowest = min(self.layouts.values(), key=lambda layout: (layout.bits, not layout.is_float))
-        if narrowest.rotated and narrowest.bits < 8:  # That preset may find room for 5 bits throughout.
+        if narrowest.rotated and narrowest.bits < 8:  # Even if no rows are whole superblocks, so none has 4.
             return "int4"
         return "bf16" if narrowest == BF16 else f"{'fp' if narrowest.is_float else 'int'}{narrowest.bits}"
 
