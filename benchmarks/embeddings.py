@@ -2,7 +2,7 @@
 
     python benchmarks/embeddings.py --python PYTHON onnxruntime=model.onnx openvino=model.onnx
 
-PYTHON has the peers' packages. `embeddings_peer.py` lists them. Every time includes tokenizing. Cosines are to
+PYTHON has the packages that `embeddings_peer.py` needs. Every time includes tokenizing. Cosines are to
 the first peer's vectors, and the ratios are to the fastest peer whose cosines are all at least 0.999.
 """
 

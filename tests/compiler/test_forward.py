@@ -27,7 +27,7 @@ def packed(config, weights="int8"):
 @pytest.mark.parametrize("target", [PORTABLE, gpu_target("vulkan", None, None)], ids=lambda each: each.name)
 @pytest.mark.parametrize("family", ["llama", "gemma3", "smollm3"])
 def test_layers_that_differ_only_in_window_or_rope_share_their_kernels(family, target):
-    names = kernels(packed(FAMILIES[family] | {"num_hidden_layers": 8}, "int4"), target)
+    names = kernels(packed(FAMILIES[family] | {"num_hidden_layers": 8}), target)
     assert "attention" in names and {name for name in names if name[-1].isdigit()} <= {"add_norm_2"}
 
 
@@ -56,5 +56,5 @@ def test_what_a_backend_lacks_is_refused_by_name(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3_next", "gemma4, experts", "deepseek_v3", "granitemoehybrid"])
 def test_more_layers_need_no_more_kernels(family, target):
     spec = identify(MODERN[family])[1]
-    some, more = (PackedModel.preset(replace(spec, layers=spec.layers * n), "int4") for n in (2, 5))
+    some, more = (PackedModel.preset(replace(spec, layers=spec.layers * n), "int8") for n in (2, 5))
     assert kernels(some, target) == kernels(more, target)

@@ -208,10 +208,12 @@ def check_weight_format(name: str) -> None:
 
 
 def _int4_layout(spec: ModelSpec, matrix: Matrix, role: str) -> Layout:
-    """Wider where an error costs the most. Each choice is narrower on average than Q4_K_M's in that place."""
+    """Wider where an error costs the most. In all it takes less than llama.cpp's Q4_K_M would."""
     two_level = matrix.inputs.padded % _OUTER_SCALE.inputs == 0
-    if matrix == spec.head_matrix or role == "value":
+    if matrix == spec.head_matrix:
         return rotated_layout(6, True) if two_level else INT8_ROTATED
+    if role == "value":
+        return rotated_layout(6, two_level)
     is_outer = not 1 / 8 < ((matrix.layer or 0) + 0.5) / len(spec.layers) < 7 / 8
     is_wider = (is_outer or spec.hidden_size % _OUTER_SCALE.inputs > 0) and role in (
         "down",

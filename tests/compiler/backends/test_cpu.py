@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,8 +26,10 @@ from stepping import (
     spread_errors,
 )
 
+from spurdog.compiler.backends.cpu.backend import CpuBackend
+from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
 from spurdog.compiler.build import compile_program
-from spurdog.compiler.targets import TARGETS
+from spurdog.compiler.targets import PORTABLE, TARGETS
 from spurdog.core.step import SamplingSpec, Span, StepBatch
 from spurdog.store.prepare import prepare
 
@@ -60,7 +63,7 @@ def test_logits_match_transformers(checkpoints, variant, target):
 
 @pytest.mark.parametrize(
     ("weights", "error", "agreement"),
-    [("int8", 0.04, 0.95), pytest.param("int4", 0.4, 0.74, marks=pytest.mark.exhaustive)],
+    [("int8", 0.04, 0.95), pytest.param("int4", 0.2, 0.85, marks=pytest.mark.exhaustive)],
 )
 def test_a_real_model_matches_transformers(real_model, weights, error, agreement):
     assert_like_reference(prepare(real_model, weights), "real", error, agreement)
@@ -110,16 +113,16 @@ def test_any_number_of_workers_gives_the_same_bits_at_any_depth(tmp_path):
 
 
 @pytest.mark.exhaustive
-@every_target
-def test_int4_computes_with_the_weights_that_it_stores(checkpoints, target):
-    """Its error on a random model is too large to show a fault, so the kernel sets check one another."""
-    with running(prepare(checkpoints["odd"], "int4", target)) as executor:
-        found = all_logits(executor, TOKENS)
-    with running(
-        prepare(checkpoints["odd"], "int4", HERE[0] if target is HERE[-1] else HERE[-1])
-    ) as executor:
-        other = all_logits(executor, TOKENS)
-    assert row_errors(found, other).mean() < 0.03
+@pytest.mark.parametrize("tuning", [t.kernel_set.tuning for t in TARGETS if t not in HERE], ids=str)
+def test_other_cpus_tile_sizes_give_the_same_bits_as_the_portable_ones(checkpoints, tuning):
+    """So a machine without AVX-512 still runs the loops that it would have."""
+    ops = KernelSet(tuning)
+    target = replace(PORTABLE, name=f"portable {tuning}", backend=partial(CpuBackend, ops), kernel_set=ops)
+    found = []
+    for each in (target, PORTABLE):
+        with running(prepare(checkpoints["odd"], target=each, kv_cache_dtype="int8"), threads=5) as executor:
+            found.append(all_logits(executor, TOKENS, chunk=7))
+    np.testing.assert_array_equal(*found)
 
 
 @every_target

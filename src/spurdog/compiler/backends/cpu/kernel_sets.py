@@ -17,7 +17,7 @@ class Tuning:
     queries_at_once: int
     """Queries that share each load of a key or a value."""
     accumulators: int
-    """Vectors that attention may keep sums in without spilling."""
+    """Vectors that a loop may keep in registers without spilling."""
     products_per_second: float
 
 

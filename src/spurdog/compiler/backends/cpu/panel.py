@@ -102,7 +102,9 @@ class PanelProduct:
         """Does once what would otherwise be done for each tile."""
         layout = lazily.block.layout
         factors = [lazily.factors(part) for part in range(layout.parts)].__getitem__
-        if layout.is_float or (layout.bits == 8 and not self._records.is_signed(layout)):
+        is_ready = layout.bits == 8 and not self._records.is_signed(layout)
+        fits_registers = STEPS * GROUP // self._lanes <= self._records.ops.tuning.accumulators
+        if layout.is_float or (is_ready and not fits_registers):
             return lazily._replace(factors=factors)
         weights = {at: lazily.weights(*at) for at in product(range(STEPS), range(0, GROUP, self._lanes))}
         return _Unpacked(lazily.block, lambda *at: weights[at], factors)
