@@ -1,6 +1,7 @@
 """OpenVINO GenAI's continuous batching as a peer for serving.py, with no HTTP. Run it in a venv of its own.
 
-It reads one load a line, and answers with each request's times.
+It reads one load a line, and answers with each request's times. After its folder and its threads it
+may be given --prefix-caching.
 """
 
 import json
@@ -12,9 +13,9 @@ import openvino
 import openvino_genai as genai
 
 
-def main(folder: str, threads: str) -> None:
+def main(folder: str, threads: str, *flags: str) -> None:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
+    scheduler.cache_size, scheduler.enable_prefix_caching = 2, "--prefix-caching" in flags
     pipeline = genai.ContinuousBatchingPipeline(
         folder, scheduler, "CPU", {"INFERENCE_NUM_THREADS": int(threads)}
     )

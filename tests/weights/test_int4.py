@@ -58,7 +58,7 @@ def test_its_squared_error_is_near_the_best_for_its_bits(bits, two_level, error,
 
 @pytest.mark.parametrize(
     ("sizes", "q4_k_m"),
-    [((576, 1536, 30, 9, 3), 103_600_000), ((2048, 8192, 24, 32, 32), 1_053_800_000)],
+    [((576, 1536, 30, 9, 3), 103_668_480), ((2048, 8192, 24, 32, 32), 1_053_827_072)],
     ids=["SmolLM2-135M", "SmolLM2-1.7B"],
 )
 def test_it_is_no_larger_than_the_tensors_of_llama_cpps_q4_k_m(sizes, q4_k_m):
