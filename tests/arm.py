@@ -33,7 +33,7 @@ def _logits(bundle, folder, rows):
     plan, counts = write_plan(StepBatch([span]), program)
     np.save(folder / "plan.npy", np.array(plan, np.int32))
     pools = [_PAGES * size // 4 for size in (*program.page_bytes, program.state_bytes) if size]
-    sizes = [program.work_words * (rows + 1), *pools, rows * program.logits_words]
+    sizes = [program.work_size(rows), *pools, rows * program.logits_words]
     buffers = [f"@{folder / 'plan.npy'}", *(f"{size}xi32=0" for size in sizes)]
     command = [
         *os.environ["ARM_RUN_MODULE"].split(),

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from itertools import islice, product
+from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
-import ml_dtypes
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from spurdog.core.bundle import WEIGHTS
-from spurdog.core.layouts import BF16, Layout, PackedModel
+from spurdog.core.layouts import Layout, PackedModel
 from spurdog.core.parameters import GROUP
 from spurdog.models import identify
 from spurdog.store.manifest import write_manifest
 from spurdog.weights import archive
+from spurdog.weights.quantize import pack_floats
 
 _COMMON = {"num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False, "rms_norm_eps": 1e-5}
 _COMMON |= {"max_position_embeddings": 16384, "rope_theta": 5e5}
@@ -28,7 +28,7 @@ SHAPES = {
     | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
 }
-_BLOCKS = 20011  # A prime, so that no two panels are alike.
+_BLOCKS = 4001  # A prime, so that no two panels are alike.
 _DEVIATION = 0.015
 
 
@@ -39,32 +39,28 @@ def packed_model(name: str) -> PackedModel:
 
 
 def random_blocks(layout: Layout) -> np.ndarray:
-    """Their weights are normal, since a card's power, and so its clock, depends on the values."""
-    values = np.random.default_rng(0).standard_normal((_BLOCKS, GROUP * GROUP), np.float32)
-    if layout == BF16:
-        return (values * _DEVIATION).astype(ml_dtypes.bfloat16).view(np.uint8)
-    spread = layout.offset / 3
-    codes = (np.rint(values * spread).clip(1 - layout.offset, layout.offset - 1) + layout.offset).astype(
-        np.uint8
-    )
-    if layout.bits == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
-    scales = np.full((_BLOCKS, GROUP), _DEVIATION * GROUP**0.5 / spread, np.float16)
-    return np.hstack([codes, scales.view(np.uint8)])
+    """A row for each superblock. Their weights are normal, since a card's clock depends on the values."""
+    shape = _BLOCKS * GROUP, layout.superblock_blocks * GROUP
+    values = np.random.default_rng(0).standard_normal(shape, np.float32) * _DEVIATION
+    return pack_floats(values, layout).reshape(_BLOCKS, -1)
 
 
 def parameter_pieces(model: PackedModel) -> Iterator[tuple[str, list[np.ndarray]]]:
-    """Each parameter's bytes. Every matrix starts somewhere else in one cycle of blocks."""
+    """Each parameter's bytes. Every tensor starts somewhere else in one cycle of blocks."""
     cycles = {layout: random_blocks(layout) for layout in set(model.layouts.values())}
-    layouts = {matrix.name: model.layouts[matrix.weights[0].name] for matrix in model.spec.matrices}
-    for number, (name, size) in enumerate(model.parameter_sizes.items()):
-        if name not in layouts:
+    matrices, numbers = {matrix.name: model.packed(matrix) for matrix in model.spec.matrices}, count()
+    for name, size in model.parameter_sizes.items():
+        if not (matrix := matrices.get(name)):
             yield name, [np.ones(size // 4, np.float32).view(np.uint8)]
             continue
-        cycle = cycles[layouts[name]]
-        first = cycle[number * 7919 % _BLOCKS :].ravel()[:size]
-        whole, rest = divmod(size - len(first), cycle.size)
-        yield name, [first, *[cycle.ravel()] * whole, cycle.ravel()[:rest]]
+        pieces = []
+        # Segments that are interleaved or stacked have one layout, so their order is of no account.
+        for panels, layout in matrix.segments:
+            cycle, length = cycles[layout], 4 * matrix.count * panels * layout.panel_words(matrix.depth)
+            first = cycle[next(numbers) * 719 % _BLOCKS :].ravel()[:length]
+            whole, rest = divmod(length - len(first), cycle.size)
+            pieces += [first, *[cycle.ravel()] * whole, cycle.ravel()[:rest]]
+        yield name, pieces
 
 
 def write_text_files(name: str, folder: Path) -> None:

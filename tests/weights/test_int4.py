@@ -46,7 +46,7 @@ def round_trip(weights, layout):
 @pytest.mark.parametrize("size", [1e-3, 0.02, 30])
 @pytest.mark.parametrize(
     ("bits", "two_level", "error"),
-    [(4, True, 0.0057), (5, True, 0.0018), (5, False, 0.0018), (6, True, 0.00045), (6, False, 0.00045)],
+    [(4, True, 0.0058), (5, True, 0.0018), (5, False, 0.0018), (6, True, 0.00045), (6, False, 0.00045)],
 )
 def test_its_squared_error_is_near_the_best_for_its_bits(bits, two_level, error, size):
     weights = np.random.default_rng(0).normal(0, size, (64, 512))

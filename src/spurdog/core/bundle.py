@@ -70,6 +70,12 @@ class ProgramInterface:
     """Of one slot, which has the state of all the recurrent layers."""
     recording: RecordingInterface | None = None
     hidden_words: int = 0
+    fixed_words: int = 0
+    """Of `work`, before the rows' words."""
+
+    def work_size(self, rows: int) -> int:
+        """In words."""
+        return self.fixed_words + (rows + 1) * self.work_words
 
 
 @dataclass(frozen=True)

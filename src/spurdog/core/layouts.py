@@ -150,9 +150,9 @@ NONLINEAR4_TWO_LEVEL = Layout("nl4-g32-g256", 4, PLAIN, (Factor("scale", "i8"), 
 MXFP4 = Layout("mxfp4", 4, PLAIN, (Factor("scale", "e8m0"),), _E2M1)
 BF16 = Layout("bf16", 16, FLOAT)
 
-# Rotated weights are close to normal, and these levels have the least squared error for that. Sixteen of the
-# largest keep to `HALF_NORM`.
-_NORMAL = (-45, -36, -28, -22, -17, -12, -7, -3, 1, 5, 9, 13, 18, 23, 30, 39)
+# Levels for normal values, as rotated weights nearly are. Sixteen of the largest keep to `HALF_NORM`. They
+# lie on three straight lines, which a GPU works out faster than it looks up, for 3% more squared error.
+_NORMAL = (-40, -33, -26, -19, -15, -11, -7, -3, 1, 5, 9, 13, 17, 21, 27, 33)
 
 
 def rotated_layout(bits: int, two_level: bool) -> Layout:

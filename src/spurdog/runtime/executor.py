@@ -47,7 +47,7 @@ class BundleExecutor:
         self._plan = device.allocate(
             4 * max_plan_words(program, rows, outputs, limits.max_num_seqs, max_context)
         )
-        self._work = device.allocate(4 * (rows + 1) * program.work_words)
+        self._work = device.allocate(4 * program.work_size(rows))
         self.pools = [
             device.allocate(g.total_pages * size) for g, size in zip(groups, program.page_bytes, strict=True)
         ]

@@ -48,7 +48,7 @@ def kernel_seconds(
     """IREE's Python bindings can't profile, so its own tool runs the step."""
     program, found = bundle.program.interface, defaultdict(list)
     sizes = (
-        program.work_words * (counts.rows + 1),
+        program.work_size(counts.rows),
         *(pages * size // 4 for size in program.page_bytes),
         *[counts.spans * program.state_bytes // 4] * bool(program.state_bytes),
         *[counts.rows * program.hidden_words] * bool(program.hidden_words),

@@ -15,7 +15,7 @@ from spurdog.weights.reader import Floats, Quantized
 
 Bytes = NDArray[np.uint8]
 Scales = NDArray[np.float16]
-_PEAK_LEVELS = {4: (-39.6, -42.3, -45, -47.7, 40, 43.2), 5: (-15, -15.6, -16.2), 6: (-31, -31.6, -32.2)}
+_PEAK_LEVELS = {4: (-35.2, -37.6, -40, -42.4, 33.7, 36.3), 5: (-15, -15.6, -16.2), 6: (-31, -31.6, -32.2)}
 """By the bits: where a group's largest value is put in turn. Past the last level it is clipped."""
 _STEPS = 1024
 

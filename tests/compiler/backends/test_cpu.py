@@ -153,7 +153,7 @@ def test_iree_run_module_runs_a_bundle(tiny_model, tmp_path):
     bundle = prepare(tiny_model)
     program = bundle.program.interface
     # Token 7 at position 0 in page 0; row 0 is wanted; one span; one tile, whose table is at word 10.
-    sizes = [program.work_words * 2, program.page_bytes[0] // 4, program.logits_words]
+    sizes = [program.work_size(1), program.page_bytes[0] // 4, program.logits_words]
     inputs = ["11xi32=7 0 0 0 0 1 0 0 1 10 0", *(f"{size}xi32=0" for size in sizes), *["1"] * 6]
     command = [
         Path(sys.executable).with_name("iree-run-module"),

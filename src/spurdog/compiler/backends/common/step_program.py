@@ -132,6 +132,7 @@ class StepProgram(Backend[Activations, Pending | Floats]):
             page_bytes=tuple(4 * words for words in self._cache.page_words),
             tile_rows=tile_rows,
             work_words=self._workspace.words,
+            fixed_words=self._workspace.fixed_words,
             logits_words=self._workspace.logits_words,
             products_per_second=products_per_second,
             samples=samples,

@@ -45,6 +45,9 @@ class Activations:
 class BaseWorkspace(ABC):
     """A section gets its place when a kernel first uses it."""
 
+    fixed_words = 0
+    """Those before the sections, which don't grow with the rows."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self.hidden_groups = spec, groups(spec.hidden_size)
         count = 3 * self.hidden_groups if spec.is_encoder else groups(spec.vocab_size)
@@ -75,12 +78,12 @@ class BaseStep(Plan):
 
     def __init__(self, k: Kernel, workspace: BaseWorkspace) -> None:
         super().__init__(k, workspace.spec)
-        self._start_of = workspace.start_of
+        self._start_of, self._fixed_words = workspace.start_of, workspace.fixed_words
         self.pitch = k.size("rows") | 1
         """The rows that a section has room for. It is odd for the same reason."""
 
     def section(self, section: Section, element: str = "f32") -> Pointer:
-        return self._kernel.view("work", element) + self.pitch * self._start_of(section)
+        return self._kernel.view("work", element) + self._fixed_words + self.pitch * self._start_of(section)
 
     def row(self, floats: Floats, row: Operand) -> Pointer:
         return self.section(floats.section) + self._kernel.lift(row) * floats.section.words + floats.start

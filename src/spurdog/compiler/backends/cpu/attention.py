@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from spurdog.compiler.backends.common.numerics import LOG2_E, TINY, exp2, hadamard, nearest, softcap
 from spurdog.compiler.backends.common.plan import PAGE
-from spurdog.compiler.backends.common.workspace import Activations, Section
+from spurdog.compiler.backends.common.workspace import Activations
 from spurdog.compiler.backends.cpu.prefetcher import PagePrefetcher
 from spurdog.compiler.backends.cpu.softmaxes import Softmaxes
 from spurdog.compiler.backends.cpu.work_stealing import (
-    ENOUGH_ITEMS,
+    COUNTER_WORDS,
     ITEMS_PER_WORKER,
     last_to_finish,
     split_counter,
@@ -24,7 +24,6 @@ from spurdog.core.spec import Attention
 _SEGMENT_PAGES = 8
 _SEGMENT = _SEGMENT_PAGES * PAGE
 _SOFTMAXES_AT_ONCE = 4  # Each query's softmax is one long dependency chain, so several are interleaved.
-_MAX_SPLITS = 16
 
 
 def paged_attention(workspace: Workspace, attention: Attention, target: Activations) -> Kernel:
@@ -33,22 +32,16 @@ def paged_attention(workspace: Workspace, attention: Attention, target: Activati
     The tiles come costliest first, and as many are split as the workers need.
     """
     k, heads = Kernel("attention"), workspace.heads(attention)
-    kv_heads, splits = heads.num_kv_heads, _num_splits(heads)
-    wanted = (k.size("workers") * ITEMS_PER_WORKER).ceil_div(kv_heads) if splits > 1 else k.lift(0)
+    kv_heads, splits = heads.num_kv_heads, heads.splits
+    wanted = (k.size("workers") * ITEMS_PER_WORKER).ceil_div(kv_heads).min(heads.split_tiles)
     shared = k.size("tiles").min(wanted) * kv_heads
     parts = k.size("workers").min(splits)
     with work_items(k, k.size("tiles") * kv_heads + shared * (parts - 1), in_order=True) as item:
         is_split = item < shared * parts
         whole = (item // parts).where(is_split, item - shared * (parts - 1))
-        tile = _Tile(k, workspace, attention, whole % kv_heads, whole // kv_heads)
-        tile.write(
-            target, (item % parts).where(is_split, 0), parts.where(is_split, 1), split_counter(k, whole)
-        )
+        tile = _Tile(k, workspace, attention, whole)
+        tile.write(target, (item % parts).where(is_split, 0), parts.where(is_split, 1))
     return k
-
-
-def _num_splits(heads: Heads) -> int:
-    return min(-(-ENOUGH_ITEMS // heads.num_kv_heads), _MAX_SPLITS)
 
 
 class _Tile:
@@ -59,14 +52,14 @@ class _Tile:
     result depends neither on its tile nor on what unused slots hold.
     """
 
-    def __init__(
-        self, k: Kernel, workspace: Workspace, attention: Attention, head: Value, tile: Value
-    ) -> None:
-        self._k, self._attention, self._ops, self._head = k, attention, workspace.ops, head
+    def __init__(self, k: Kernel, workspace: Workspace, attention: Attention, item: Value) -> None:
         heads = self._heads = workspace.heads(attention)
+        tile, head = item // heads.num_kv_heads, item % heads.num_kv_heads
+        self._k, self._attention, self._ops, self._head = k, attention, workspace.ops, head
+        self._item, self._split_words = item, workspace.split_words(heads)
         # Full layers get the window's mask too, so that one kernel serves both kinds.
         self._has_windows = any(each.sliding_window for _, each in workspace.spec.attentions)
-        self._step, self._splits = Step(k, workspace), _num_splits(heads)
+        self._step, self._splits = Step(k, workspace), heads.splits
         self._first_row, rows, self._table = self._step.tile(tile)
         self._queries, self._count = (
             self._step.query(heads, self._first_row, head),
@@ -96,7 +89,7 @@ class _Tile:
         self._gates = workspace.output_gate(attention) if attention.output_gate else None
         self._transposed = k.scratch("i32", _SEGMENT * heads.words) if attention.latent_dim else None
 
-    def write(self, target: Activations, part: Value, parts: Value, counter: Pointer) -> None:
+    def write(self, target: Activations, part: Value, parts: Value) -> None:
         """The splits are dealt out to `parts` work items, and the last of those to finish merges them."""
         k, splits, count, is_split = self._k, self._splits, self._count, parts > 1
         self._merged.clear(count)
@@ -127,7 +120,7 @@ class _Tile:
                     self._merged.merge(self._running, count)
 
         is_whole = Variable((~is_split).to("i32", unsigned=True))
-        with k.when(is_split), last_to_finish(k, counter, parts):
+        with k.when(is_split), last_to_finish(k, split_counter(k, self._item), parts):
             is_whole.value = k.constant(1, Type("i32"))
             with k.loop(0, splits) as split, k.when(self._start_of(split) < self._pages):
                 self._merged.merge(self._shared(split), count)
@@ -141,10 +134,8 @@ class _Tile:
 
     def _shared(self, split: Value) -> Softmaxes:
         """Where a split waits to be merged."""
-        heads, size = self._heads, Softmaxes.words(self._heads.size)
-        row = heads.num_kv_heads * self._splits * heads.queries_per_kv * size
-        start = self._step.section(Section("attention splits", row)) + self._first_row * row
-        return Softmaxes(start + (self._head * self._splits + split) * self._count * size, heads.size)
+        start = self._k.view("work", "f32") + COUNTER_WORDS
+        return Softmaxes(start + (self._item * self._splits + split) * self._split_words, self._heads.size)
 
     def _prefetch(self, start: Value) -> None:
         """Starts on the segment at that page, if there is one."""

@@ -46,22 +46,10 @@ def sample(workspace: Workspace) -> Kernel:
         _summarize(k, logits, start, end, found + segment * 3)
         # The counter is in the row's padding.
         with last_to_finish(k, (summary + -7).view("i32"), count):
-            peak, token, total = (
-                Variable(found.load()),
-                Variable((found + 1).view("i32").load()),
-                Variable(k.zeros("f32", 4)),
-            )
-            with k.loop(3, 3 * count, 3) as at:
-                is_higher = (found + at).load() > peak.value
-                token.value = (found + at + 1).view("i32").load().where(is_higher, token.value)
-                peak.value = (found + at).load().where(is_higher, peak.value)
-            with k.loop(0, 3 * count, 3) as at:
-                total.value += (
-                    exp2((((found + at).load() - peak.value) * LOG2_E).splat(4)) * (found + at + 2).load()
-                )
+            peak, token, total = _combine(k, found, count)
             (summary + 1).view("i32").store(token.value)
-            (summary + 2).store(total.value.lane(0).math("log") + peak.value)
-            Sampler(k, logits, vocab_size, peak.value, summary + -6).sample(token)
+            (summary + 2).store(total.math("log") + peak)
+            Sampler(k, logits, vocab_size, peak, summary + -6).sample(token)
             summary.view("i32").store(token.value)
     return k
 
@@ -80,3 +68,17 @@ def _summarize(k: Kernel, logits: Pointer, start: Value, end: Value, result: Poi
     result.store(peak)
     (result + 1).view("i32").store(best.value.fold(Value.min).lane(0))
     (result + 2).store(totals.value.sum())
+
+
+def _combine(k: Kernel, segments: Pointer, count: int) -> tuple[Value, Variable, Value]:
+    """The same three for the whole row."""
+    peak, best = Variable(segments.load()), Variable((segments + 1).view("i32").load())
+    with k.loop(3, 3 * count, 3) as at:
+        is_higher = (segments + at).load() > peak.value
+        best.value = (segments + at + 1).view("i32").load().where(is_higher, best.value)
+        peak.value = (segments + at).load().where(is_higher, peak.value)
+    total = Variable(k.zeros("f32"))
+    with k.loop(0, 3 * count, 3) as at:
+        factor = exp2(((segments + at).load() - peak.value).splat(4) * LOG2_E).lane(0)
+        total.value += factor * (segments + at + 2).load()
+    return peak.value, best, total.value

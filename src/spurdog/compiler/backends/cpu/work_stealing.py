@@ -19,7 +19,7 @@ ENOUGH_ITEMS = MAX_WORKERS
 ITEMS_PER_WORKER = 4
 """It does so while the workers would have fewer than this each."""
 _SPLIT_COUNTERS = (MAX_WORKERS + 2) * LINE
-COUNTER_WORDS = _SPLIT_COUNTERS + ITEMS_PER_WORKER * MAX_WORKERS + ENOUGH_ITEMS
+COUNTER_WORDS = _SPLIT_COUNTERS + ITEMS_PER_WORKER * MAX_WORKERS
 """At the start of the workspace: a cache line each for two counts of workers and for every worker's cursor,
 then a word for each item that is split.
 

@@ -7,7 +7,8 @@ from spurdog.compiler.backends.common.plan import PAGE, head_in_page, rope_table
 from spurdog.compiler.backends.common.workspace import Activations, BaseStep, BaseWorkspace, Floats, Section
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
 from spurdog.compiler.backends.cpu.records import Records
-from spurdog.compiler.backends.cpu.work_stealing import COUNTER_WORDS
+from spurdog.compiler.backends.cpu.softmaxes import Softmaxes
+from spurdog.compiler.backends.cpu.work_stealing import COUNTER_WORDS, ENOUGH_ITEMS
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Operand, Value
 from spurdog.core.layouts import ActivationEncoding, PackedModel
@@ -16,6 +17,7 @@ from spurdog.core.spec import Attention, Norm
 
 _TILE_QUERIES = 48
 _LATENT_QUERIES = 16
+_MAX_SPLITS = 16
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,16 @@ class Heads:
         return self.attention.num_heads // self.queries_per_kv
 
     @property
+    def splits(self) -> int:
+        """Into how many work items one tile of one key-value head can be divided."""
+        return min(-(-ENOUGH_ITEMS // self.num_kv_heads), _MAX_SPLITS)
+
+    @property
+    def split_tiles(self) -> int:
+        """The most tiles of a step that are divided."""
+        return -(-ENOUGH_ITEMS // self.num_kv_heads) if self.splits > 1 else 0
+
+    @property
     def query_words(self) -> int:
         """A query's pairs, then its scale."""
         return self.words + 1
@@ -83,7 +95,12 @@ class Workspace(BaseWorkspace):
             )
             for encoding in {layout.activations for layout in layouts}
         }
-        self.start_of(Section("counters", COUNTER_WORDS))  # Work stealing expects them first.
+        # Work stealing's counters, and then attention's splits while they wait to be merged.
+        all_heads = (Heads(attention) for _, attention in self.spec.attentions)
+        waiting = (
+            each.split_tiles * each.num_kv_heads * each.splits * self.split_words(each) for each in all_heads
+        )
+        self.fixed_words = COUNTER_WORDS + max(waiting)
         self.residual = Section("residual", self.hidden_groups * GROUP)
         self.rope = Section("rope", sum(size for _, size in rope_tables(self.spec)))
 
@@ -94,6 +111,9 @@ class Workspace(BaseWorkspace):
 
     def heads(self, attention: Attention) -> Heads:
         return Heads(attention, self._cache_bits)
+
+    def split_words(self, heads: Heads) -> int:
+        return self.tile_rows * heads.queries_per_kv * Softmaxes.words(heads.size)
 
     def output_gate(self, attention: Attention) -> Floats:
         size = attention.matrices(0, GROUP)[0].segments[-1][1].padded

@@ -73,7 +73,10 @@ class Tiles:
         if weights < _SMALL_WEIGHTS:  # More kernels would only take longer to compile.
             return [few] * 2 + [more] * 6
         # Other layouts need more registers and shared memory than were measured.
-        if layout.block_words <= GROUP * layout.bits + 16 and not (layout.header_words or layout.table):
+        is_plain = layout.block_words <= GROUP * layout.bits + 16 and not (
+            layout.header_words or layout.table
+        )
+        if is_plain or layout.rotated:
             measured, kind = _measured(self.architecture), f"{layout.bits} bits"
             similar = None if role.startswith("expert_") else measured.get(f"{kind}/output")
             if tiles := measured.get(f"{kind}/{_ROLES.get(role, role)}", similar):

@@ -40,9 +40,26 @@ def _table_word(layout: Layout, number: int) -> int:
 
 
 @triton.constexpr_function
+def _bends(layout: Layout) -> list[tuple[int, float]]:
+    """The codes at which a table's slope changes, each with half that change."""
+    table = layout.table
+    changes = ((code, table[code + 1] - 2 * table[code] + table[code - 1]) for code in range(1, 15))
+    return [(code, change / 2) for code, change in changes if change]
+
+
+@triton.constexpr_function
+def _line_term(layout: Layout, number: int) -> float:
+    """Of an entry, as t0 + t1 * code + t3 * |code - t2| + t5 * |code - t4|."""
+    table, bends = layout.table, _bends(layout)
+    start = table[0] - sum(code * weight for code, weight in bends)
+    slope = table[1] - table[0] + sum(weight for _, weight in bends)
+    return float((start, slope, *bends[0], *bends[1])[number])
+
+
+@triton.constexpr_function
 def _kind(layout: Layout) -> str:
     if layout.table:
-        return "e2m1" if layout.name == "mxfp4" else "table"
+        return "e2m1" if layout.name == "mxfp4" else "lines" if len(_bends(layout)) == 2 else "table"
     return "e4m3" if layout.is_float else "integer"
 
 
@@ -149,6 +166,11 @@ def unpack(
             values -= _spread(_term(header, block, output, quarter, LAYOUT, "zero_point") + 128)
         else:
             values -= 128.0 + LAYOUT.offset
+    elif _kind(LAYOUT) == "lines":  # Every step is exact in bf16.
+        code = _halves(codes & 0x000F000F | (0x43004300 + zero)) - 128.0
+        values = code * _line_term(LAYOUT, 1) + _line_term(LAYOUT, 0)
+        values += tl.abs(code - _line_term(LAYOUT, 2)) * _line_term(LAYOUT, 3)
+        values += tl.abs(code - _line_term(LAYOUT, 4)) * _line_term(LAYOUT, 5)
     elif _kind(LAYOUT) == "e4m3":
         values = _halves((codes & 0x007F007F) << 4 | (codes & 0x00800080) << 8) * 2.0**120
     elif _kind(LAYOUT) == "e2m1":
