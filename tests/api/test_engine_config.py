@@ -13,10 +13,12 @@ from families import FAMILIES, family_tensors, write_family
 
 from spurdog import LLM, ConfigError
 from spurdog.cli import main
+from spurdog.compiler.targets import gpu_target
 from spurdog.core.config import EngineConfig
 from spurdog.runtime import bundles, executor
 from spurdog.runtime.cost_model import CostModel
 from spurdog.runtime.executor import BundleExecutor
+from spurdog.store.prepare import prepare
 
 PROMPTS = [[first, *range(150)] for first in range(5)]
 
@@ -136,3 +138,15 @@ def test_freeing_window_pages_changes_no_output_with_or_without_a_draft_model(tm
     for options in ({}, {"draft": folder}):
         with LLM(folder, weights="bf16", kv_cache_tokens=1024, max_num_batched_tokens=32, **options) as llm:
             assert logprobs(llm, prompts) == expected
+
+
+def test_an_int8_cache_takes_half_the_memory_and_is_refused_where_it_cant_be_honoured(tiny_model):
+    with LLM(tiny_model) as usual, LLM(tiny_model, kv_cache_dtype="int8") as small:
+        assert small.info.kv_cache_tokens == usual.info.kv_cache_tokens
+        assert small.info.kv_cache_bytes < 0.55 * usual.info.kv_cache_bytes
+        expected, found = (llm.generate("abc", max_tokens=1, temperature=0) for llm in (usual, small))
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=0.1)
+    with pytest.raises(ConfigError, match="'auto' or 'int8', not 'fp8'"):
+        LLM(tiny_model, kv_cache_dtype="fp8")
+    with pytest.raises(ConfigError, match="Only the CPU's kernels have an int8 KV cache"):
+        prepare(tiny_model, target=gpu_target("vulkan", None, None), kv_cache_dtype="int8")
