@@ -68,7 +68,8 @@ class Tiles:
     def for_matmul(self, role: str, layout: Layout, weights: int) -> list[Tile]:
         stages = 3 if self.architecture.startswith("sm_") else 2
         # These are the largest that spill no registers.
-        few = Tile(16, 64, 64 if self.architecture.startswith("gfx11") else 128, stages=stages)
+        is_tight = self.architecture.startswith(("gfx11", "gfx12") if layout.table else "gfx11")
+        few = Tile(16, 64, 64 if is_tight else 128, stages=stages)
         more = Tile(64, 64, 64, stages=stages)
         if weights < _SMALL_WEIGHTS:  # More kernels would only take longer to compile.
             return [few] * 2 + [more] * 6
@@ -82,7 +83,7 @@ class Tiles:
             if tiles := measured.get(f"{kind}/{_ROLES.get(role, role)}", similar):
                 return list(tiles)
         many = Tile(128, 128, 64, warps=8, stages=stages)
-        if role.startswith("expert_") or self.architecture.startswith(("sm_12", "gfx11")):
+        if role.startswith("expert_") or self.architecture.startswith("sm_12") or is_tight:
             many = more._replace(outputs=128, warps=8)
         return [few, few, few._replace(rows=32), more, more, *[many] * 3]
 
