@@ -12,6 +12,7 @@ from spurdog.core.step import ScoringSpec, Span, StepBatch
 from spurdog.runtime.devices.cpu import Cpu
 from spurdog.runtime.plan import write_plan
 from spurdog.runtime.probes import kernel_seconds, probe_seconds
+from spurdog.runtime.row_inputs import row_inputs
 
 _READ_WORDS = 135_000_000  # Far more than any cache. With a power of two, the streams would share cache sets.
 _ROUNDS = 1 << 22
@@ -82,5 +83,5 @@ def profile(bundle: Bundle, threads: int, streams: int, start: int, count: int) 
         )
         for n in range(streams)
     ]
-    plan, counts = write_plan(StepBatch(spans), interface)
+    plan, counts = write_plan(StepBatch(spans), interface, row_inputs(spans, bundle.model.spec))
     return kernel_seconds(bundle, plan, counts, streams * each, threads)

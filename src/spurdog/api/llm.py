@@ -8,13 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spurdog.api.images import ImageConfig
 from spurdog.api.loading import start
-from spurdog.api.models import Model, open_bundle, open_export, with_draft
+from spurdog.api.loras import find_all
+from spurdog.api.models import Model, open_bundle, open_export, with_draft, with_loras
 from spurdog.api.pooling import PoolingRequests, checked_count, embeddings_of, ranking_of
 from spurdog.api.progress import on_terminal, progress_bar
 from spurdog.api.prompts import Messages, Prompt, Prompts, checked_ids
@@ -44,7 +46,7 @@ class LLM:
     """A model and the engine that serves it. Any thread or task may call it, and their requests are batched.
 
     Args:
-        model: A Hugging Face Hub id, a checkpoint folder or a bundle folder.
+        model: A Hugging Face Hub id, a checkpoint folder, a GGUF, a bundle folder or a PEFT adapter.
         weights: How the weights are stored. The default is int8, or whatever a bundle has.
         device: The IREE device. The default is "local-task", the CPU. GPUs are "vulkan", "cuda", "hip"
             and "metal", with a number if there are several, as in "cuda:1". "auto" is a GPU if there is one.
@@ -67,6 +69,12 @@ class LLM:
         max_num_seqs: The most sequences that run at once. The default is 128, or 256 with Triton's.
         kv_cache_dtype: "int8" halves the KV cache, at a small cost in accuracy. It needs the CPU. The
             default, "auto", has 16 bits.
+        loras: LoRA adapters by name, each a PEFT folder, a GGUF or a Hub id. A request chooses one as `lora`.
+        enable_lora: Lets `load_lora` be used even if there are no `loras`.
+        max_images: The most images in a request. The default is 100, and 0 leaves the vision tower out.
+        mm_processor_kwargs: Changes the image processor's settings, such as `{"max_pixels": 1_000_000}`.
+        allowed_media_domains: The hosts from which an image's URL may be fetched. By default there are none.
+        allowed_local_media_path: The folder in which an image's file:// URL may be opened.
     """
 
     def __init__(
@@ -90,6 +98,12 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         max_num_seqs: int | None = None,
         kv_cache_dtype: Literal["auto", "int8"] | None = None,
+        loras: Mapping[str, str | Path] | None = None,
+        enable_lora: bool = False,
+        max_images: int | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        allowed_media_domains: Sequence[str] | None = None,
+        allowed_local_media_path: str | Path | None = None,
     ) -> None:
         engine_config = EngineConfig.from_arguments(locals())
         if kv_cache_dtype not in (None, "auto", "int8"):
@@ -98,8 +112,20 @@ class LLM:
             raise ConfigError(
                 "A draft model is only for speculation, which is off. Leave out one of the two."
             )
+        if not isinstance(enable_lora, bool):
+            raise ConfigError(f"enable_lora must be True or False, not {enable_lora!r}.")
+        open_base = partial(
+            open_bundle,
+            weights=weights,
+            target=target,
+            chat_template=chat_template,
+            kv_cache_dtype=kv_cache_dtype or "auto",
+            images=ImageConfig.of(
+                max_images, mm_processor_kwargs, allowed_media_domains, allowed_local_media_path
+            ),
+        )
         open_model = partial(
-            open_bundle, model, weights, target, chat_template, kv_cache_dtype=kv_cache_dtype or "auto"
+            with_loras, open_base, model, {} if loras is None else find_all(loras), enable_lora
         )
         self._start(
             open_model if draft is None else partial(with_draft, open_model, draft, target),
@@ -155,10 +181,11 @@ class LLM:
         self, open_model: Callable[[Device], Model], config: EngineConfig, manager: SystemManager | None
     ) -> None:
         started = start(open_model, config, manager)
-        self._engine, self._processor, self._info, self._own_manager, worker, self._bundle, self._pooling = (
-            started
-        )
-        weakref.finalize(self, _release_later, worker, self._engine, self._own_manager)
+        self._engine, self._processor, self._info = started.engine, started.processor, started.info
+        self._own_manager, self._bundle, self._pooling = started.own_manager, started.bundle, started.pooling
+        self._loras, self._images = started.loras, started.images
+        self._default_lora: str | None = None
+        weakref.finalize(self, _release_later, started.worker, self._engine, self._own_manager)
 
     # What the model is.
 
@@ -199,7 +226,7 @@ class LLM:
 
     def tokenize_chat(self, messages: Messages, **options: Unpack[TemplateOptions]) -> list[int]:
         """The prompt that a chat call with these options would have."""
-        return chat_ids(self._processor, messages, options)
+        return chat_ids(self._processor, self._images, messages, options)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._processor.decode(checked_ids(token_ids, self._processor.vocab_size, "token_ids"))
@@ -212,6 +239,29 @@ class LLM:
     def token_text(self, token_id: int) -> str:
         """One token's text, with U+FFFD for a part of a character."""
         return self.token_bytes(token_id).decode(errors="replace")
+
+    # LoRA adapters.
+
+    @property
+    def loras(self) -> tuple[str, ...]:
+        """The names of those that are loaded."""
+        return self._loras.names
+
+    def load_lora(self, name: str, adapter: str | Path, *, replace: bool = False) -> None:
+        """Adds a PEFT folder, a GGUF or a Hub id while requests run. With `replace`, `name` may be taken."""
+        self._engine.check()
+        self._loras.load(name, adapter, replace)
+
+    def unload_lora(self, name: str) -> None:
+        """Requests that have it already run to their end."""
+        self._loras.unload(name)
+
+    def with_lora(self, name: str) -> Self:
+        """The same model, named for that adapter, which its requests use by default."""
+        self._loras.get(name)
+        alias = self.named(name)
+        alias._default_lora = name
+        return alias
 
     # Generating.
 
@@ -251,13 +301,13 @@ class LLM:
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationResult:
         """Answers a conversation. A string is one user message."""
-        request = chat_request(self._generator, messages, options)
+        request = chat_request(self._generator, self._images, messages, options)
         with self._submit(request) as handle:
             return results_of(handle.read_all(), request)[0]
 
     async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationResult:
         """`chat` for a coroutine. Cancelling the task ends the work."""
-        request = await asyncio.to_thread(chat_request, self._generator, messages, options)
+        request = await asyncio.to_thread(chat_request, self._generator, self._images, messages, options)
         with self._submit(request) as handle:
             return results_of(await handle.aread_all(), request)[0]
 
@@ -285,7 +335,7 @@ class LLM:
 
     def submit_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerationHandle:
         """`submit` for a conversation."""
-        return self._submit(chat_request(self._generator, messages, options))
+        return self._submit(chat_request(self._generator, self._images, messages, options))
 
     # Embedding and reranking.
 
@@ -382,8 +432,15 @@ class LLM:
             )
 
     def _submit(self, request: Request, *, bounded: bool = True) -> GenerationHandle:
+        lora = self._default_lora if request.lora is None else request.lora
         stream = self._engine.submit(
-            request.prompts, request.params, request.output_format, param=request.param, bounded=bounded
+            request.prompts,
+            request.params,
+            request.output_format,
+            param=request.param,
+            bounded=bounded,
+            adapter=self._loras.default if lora is None else self._loras.get(lora),
+            images=request.images,
         )
         return GenerationHandle(stream, self)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
-from typing import NamedTuple
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, NamedTuple
 
+from spurdog.api.loras import Loras
 from spurdog.api.models import Model, with_mtp
 from spurdog.api.pooling import PoolingRequests
 from spurdog.api.sizing import PoolSizer, choose_context
@@ -20,8 +21,12 @@ from spurdog.runtime.descriptors import require_descriptors
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.devices.discovery import parse_device
 from spurdog.runtime.manager import SystemManager
+from spurdog.runtime.vision.tower import VisionTower
 from spurdog.runtime.worker import Worker
 from spurdog.text.processor import TextProcessor
+
+if TYPE_CHECKING:
+    from spurdog.images.prompt import ImageSupport
 
 FIRST_PREFIX_TOKENS = 4096
 """A default pool caches no more finished text than this, until a prompt misses a page that it evicted."""
@@ -35,6 +40,8 @@ class Started(NamedTuple):
     worker: Worker
     bundle: Bundle | None
     pooling: PoolingRequests | None
+    loras: Loras
+    images: "ImageSupport | None"
 
 
 def start(
@@ -81,10 +88,13 @@ def start(
             kv_page_tokens=model.page_tokens,
             max_queue=config.max_queue or DEFAULT_MAX_QUEUE,
             task=model.task,
+            takes_images=bool(model.images),
+            takes_loras=model.loras.is_enabled,
         )
 
         worker = manager._model_fiber().worker
         executor = model.executor(config, sizer.groups(pages), context, sizer.state_slots(pages))
+        vision = model.bundle and model.bundle.vision
         saves_memory = device.allocates_lazily and not config.sizes_the_pool
         engine = Engine(
             executor,
@@ -95,11 +105,23 @@ def start(
             prefix_caching=config.prefix_caching,
             max_idle_tokens=FIRST_PREFIX_TOKENS if saves_memory else None,
             speculator=_speculator(model, executor, device, config),
+            image_encoder=VisionTower(vision, device) if vision else None,
         )
         undo.callback(engine.close)
         manager._register(engine, fixed + info.kv_cache_bytes)
         undo.pop_all()
-    return Started(engine, model.processor, info, own_manager, worker, model.bundle, pooling)
+    images = model.images and replace(model.images, max_context=context)
+    return Started(
+        engine,
+        model.processor,
+        info,
+        own_manager,
+        worker,
+        model.bundle,
+        pooling,
+        model.loras,
+        images,
+    )
 
 
 def _check_device(device: Device, config: EngineConfig) -> None:

@@ -3,10 +3,13 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from spurdog.api.images import ImageConfig
+from spurdog.api.loras import Loras, find
 from spurdog.api.rerankers import read_pooling
 from spurdog.compiler.targets import faster_kernels, target_for
 from spurdog.core.bundle import Bundle
@@ -15,7 +18,8 @@ from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.export import ExportConfig
 from spurdog.core.outputs import Task
 from spurdog.core.pooling import PoolingConfig
-from spurdog.core.step import Executor, KvCacheGroup
+from spurdog.core.step import Executor
+from spurdog.runtime.adapters import AdapterPool
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.devices.cpu import Cpu
 from spurdog.runtime.executor import BundleExecutor
@@ -25,10 +29,15 @@ from spurdog.runtime.sharktank.executor import ExportExecutor
 from spurdog.runtime.sharktank.module import Module
 from spurdog.runtime.sharktank.parameters import Parameters
 from spurdog.runtime.sharktank.traits import find_traits
+from spurdog.runtime.vision.tower import tower_bytes
 from spurdog.store.exports import prepare_export
 from spurdog.store.prepare import prepare, prepare_mtp
 from spurdog.text.chat.pairs import PairTemplate
 from spurdog.text.processor import TextProcessor
+from spurdog.weights.files import IsAdapterError
+
+if TYPE_CHECKING:
+    from spurdog.images.prompt import ImageSupport
 
 _log = logging.getLogger(__name__)
 
@@ -45,8 +54,8 @@ class Model:
     page_bytes: tuple[int, ...]
     """For each cache group, as are the windows."""
     sliding_windows: tuple[int | None, ...]
-    executor: Callable[[EngineConfig, Sequence[KvCacheGroup], int, int], Executor]
-    """Its last arguments are the context limit and the number of state slots."""
+    executor: Callable[..., Executor]
+    """From the config, the cache groups, the context limit and the number of state slots."""
     state_bytes: int = 0
     step_timeout: float = 120.0
     device_block_count: int | None = None
@@ -60,6 +69,8 @@ class Model:
     pair_template: PairTemplate | None = None
     whole_prompts: bool = False
     """Whether it is an encoder that takes each text in one step."""
+    loras: Loras = field(default_factory=Loras)
+    images: "ImageSupport | None" = None
 
     @property
     def has_triton_kernels(self) -> bool:
@@ -78,10 +89,20 @@ def open_bundle(
     chat_template: str | Path | None,
     device: Device,
     kv_cache_dtype: str = "auto",
+    lora: bool = False,
+    images: ImageConfig | None = None,
 ) -> Model:
     template = _template_file(chat_template)  # Checked before any download.
     chosen = target_for(device.name, target, device.architecture, device.description)
-    bundle = prepare(model, weights, chosen, memory=device.free_memory, kv_cache_dtype=kv_cache_dtype)
+    bundle = prepare(
+        model,
+        weights,
+        chosen,
+        memory=device.free_memory,
+        kv_cache_dtype=kv_cache_dtype,
+        lora=lora,
+        images=bool(images and images.max_images),
+    )
     is_portable = chosen and not (chosen.kernel_set or chosen.tiles)
     if is_portable and (advice := faster_kernels(device.name, device.architecture, device.description)):
         _log.warning("%s", advice)
@@ -91,19 +112,22 @@ def open_bundle(
     processor = TextProcessor(bundle.text, chat_template=template, generates=not spec.is_encoder)
     pooling, pair_template = read_pooling(bundle, os.fspath(model), processor, bool(template))
     _drop_unknown_biases(processor, min(processor.vocab_size, spec.vocab_size))
+    pool = AdapterPool(spec, device) if lora else None
     return Model(
         name=os.fspath(model),
         processor=processor,
         kernels=bundle.program.target,
         weights=bundle.model.weight_format,
-        weight_bytes=bundle.weights.stat().st_size,
+        weight_bytes=bundle.weights.stat().st_size + (tower_bytes(bundle.vision) if bundle.vision else 0),
         max_context=pooling.max_tokens if pooling and spec.is_encoder else spec.max_context,
         page_tokens=program.page_tokens,
         page_bytes=program.page_bytes,
         sliding_windows=tuple(
             None if spec.whole_prompts else group.sliding_window for group in spec.cache_groups
         ),
-        executor=partial(RecordedExecutor if program.recording else BundleExecutor, bundle, device),
+        executor=partial(
+            RecordedExecutor if program.recording else BundleExecutor, bundle, device, adapters=pool
+        ),
         state_bytes=program.state_bytes,
         step_timeout=device.step_timeout,
         bundle=bundle,
@@ -111,7 +135,36 @@ def open_bundle(
         pooling=pooling,
         pair_template=pair_template,
         whole_prompts=spec.whole_prompts,
+        loras=Loras(bundle, pool),
+        images=images.support(bundle, processor) if images else None,
     )
+
+
+def with_loras(
+    open_model: Callable[..., Model],
+    name: str | Path,
+    loras: dict[str, tuple[str | Path, Path]],
+    enabled: bool,
+    device: Device,
+) -> Model:
+    """If `name` turns out to be an adapter, its base is opened, with that as the default."""
+    enabled = enabled or bool(loras)
+    try:
+        model = open_model(name, device=device, lora=enabled)
+    except IsAdapterError:
+        from spurdog.store.adapters import base_of
+
+        own, base = os.fspath(name), base_of(folder := find(name))
+        try:
+            model = replace(open_model(base, device=device, lora=True), name=own)
+        except ModelError as error:
+            advice = f"To use another base, serve that with --lora NAME={name}."
+            raise type(error)(f"The base of {name} can't be opened. {error} {advice}") from error
+        model.loras.load_default(name, folder)
+    model.loras.is_enabled = enabled
+    for each, (adapter, found) in loras.items():
+        model.loras.load(each, adapter, found=found)
+    return replace(model, weight_bytes=model.weight_bytes + model.loras.size)
 
 
 def with_mtp(model: Model, device: Device) -> Model:
@@ -127,9 +180,7 @@ def with_mtp(model: Model, device: Device) -> Model:
         state_bytes=0,
         executor=partial(BundleExecutor, layer, device, hidden_states=states),
     )
-    return replace(
-        model, draft=draft, executor=partial(BundleExecutor, model.bundle, device, hidden_states=states)
-    )
+    return replace(model, draft=draft, executor=partial(model.executor, hidden_states=states))
 
 
 def with_draft(

@@ -1,7 +1,9 @@
 """Turns what a caller passed as a prompt into lists of token ids, or says what is wrong with it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from spurdog.core.errors import RequestError
 from spurdog.text.processor import TextProcessor
 
+_URL = re.compile("data:|https?://|file://")
 Prompt = str | Sequence[int]
 Prompts = Sequence[str | Sequence[int]]
 Messages = str | Sequence[Mapping[str, Any]]
@@ -24,7 +27,8 @@ def encode_prompts(processor: TextProcessor, prompt: object) -> tuple[list[list[
     return [_encode(processor, prompt)], False
 
 
-def checked_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
+def checked_messages(messages: Messages, images: object = None) -> Sequence[Mapping[str, Any]]:
+    """`images` go at the start of the last user message."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not is_list(messages) or not all(isinstance(message, Mapping) for message in messages):
@@ -34,6 +38,25 @@ def checked_messages(messages: Messages) -> Sequence[Mapping[str, Any]]:
         )
     if not messages:
         raise RequestError("There are no messages. Send at least one.", param="messages")
+    return messages if images is None else _with_images(list(messages), images)
+
+
+def _with_images(messages: list[Mapping[str, Any]], images: object) -> list[Mapping[str, Any]]:
+    if not isinstance(images, list | tuple):
+        raise RequestError(
+            f"images must be a list of paths, bytes or PIL images, not {brief(images)}.", param="images"
+        )
+    last = next((n for n in reversed(range(len(messages))) if messages[n].get("role") == "user"), None)
+    if last is None:
+        raise RequestError("images go in the last user message, and there is none. Add one.", param="images")
+    # No JSON reaches this option, so here a string may name any file.
+    sources = (Path(each) if isinstance(each, str) and not _URL.match(each) else each for each in images)
+    content = messages[last].get("content")
+    parts = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+    messages[last] = {
+        **messages[last],
+        "content": [*({"type": "image", "image": each} for each in sources), *parts],
+    }
     return messages
 
 

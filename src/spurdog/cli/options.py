@@ -1,5 +1,6 @@
 """Flags that several commands share. Those of `model_options` are `LLM`'s arguments."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -46,6 +47,13 @@ def _config_options() -> Iterator[Callable[[Any], Any]]:
             yield click.option(*spellings, type=int, metavar="N", help=text)
 
 
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON ({error}). Put it in single quotes.") from None
+
+
 def llm_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """From the values of `model_options`."""
     arguments = dict(flags)
@@ -73,6 +81,18 @@ def model_options(command: _Command) -> _Command:
             help="Speculative decoding. It changes no output.  [default: on, on a CPU]",
         ),
         click.option("--draft", metavar="MODEL", help="A smaller model to propose draft tokens."),
+        click.option(
+            "--max-images",
+            type=int,
+            metavar="N",
+            help="In one request. 0 leaves the vision tower out.  [default: 100]",
+        ),
+        click.option(
+            "--mm-processor-kwargs",
+            metavar="JSON",
+            callback=_json_object,
+            help="""Changes how images are resized, as in '{"max_pixels": 1000000}'.""",
+        ),
     ]
     for option in reversed(options):
         command = option(command)

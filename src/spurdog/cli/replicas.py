@@ -27,6 +27,7 @@ _REFUSED = {
         f"clients talk to the router. {_USE_A_PROXY}"
     ),
     ("--generate-format", "--num_beams"): "/generate doesn't pass the router. Leave it out.",
+    ("--allow-lora-updates",): "an update would reach only one of them. Name the adapters with --lora.",
 }
 _FLUSH_SECONDS = 5
 _PROBE_SECONDS, _SILENT_PROBES = 2, 5

@@ -3,6 +3,8 @@
 import io
 import sys
 import time
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,9 +21,24 @@ from spurdog.cli.options import llm_arguments, mention_idle_gpu, model_options, 
 )
 @click.option("--temperature", type=float, metavar="T", help="0 is greedy.  [default: the model's, or 1]")
 @click.option("--seed", type=int, metavar="N", help="Gives the same answer each time.")
+@click.option(
+    "--image",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="A picture to ask about. Repeat it.",
+)
+@click.option("--lora", metavar="ADAPTER", help="A PEFT folder, a GGUF or a Hub id to apply to MODEL.")
 @model_options
 def run(
-    model: str, prompt: str, max_tokens: int | None, temperature: float | None, seed: int | None, **load: Any
+    model: str,
+    prompt: str,
+    max_tokens: int | None,
+    temperature: float | None,
+    seed: int | None,
+    image: tuple[Path, ...],
+    lora: str | None,
+    **load: Any,
 ) -> None:
     """Print MODEL's answer to PROMPT.
 
@@ -36,11 +53,14 @@ def run(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model writes characters that some encodings lack.
 
+    if lora is not None:
+        load["loras"], options["lora"] = {"adapter": lora}, "adapter"
     with spurdog.LLM(model, **llm_arguments(load)) as llm:
         say(str(llm.info))
         mention_idle_gpu(load["device"])
         start = time.perf_counter()
-        with (llm.submit_chat if llm.has_chat_template else llm.submit)(prompt, **options) as handle:
+        chat = partial(llm.submit_chat, images=image or None)
+        with (chat if llm.has_chat_template or image else llm.submit)(prompt, **options) as handle:
             for outputs in handle:
                 last = outputs[0]
                 print(last.text, end="", flush=True)

@@ -29,6 +29,19 @@ from spurdog.cli.shortfin import ListsCommand, shortfin_options
 @operating_options
 @model_options
 @click.option(
+    "--lora", multiple=True, metavar="NAME=ADAPTER", help="A PEFT folder, a GGUF or a Hub id. Repeat it."
+)
+@click.option("--allow-lora-updates", is_flag=True, help="Lets clients load and unload adapters.")
+@click.option(
+    "--allowed-media-domains",
+    multiple=True,
+    metavar="HOST",
+    help="Lets images' URLs be fetched from there. Repeat it.",
+)
+@click.option(
+    "--allowed-local-media-path", metavar="FOLDER", help="Lets images' file:// URLs be opened there."
+)
+@click.option(
     "--max-queue", type=int, metavar="N", help="Prompts that may wait before a 429.  [default: 4096]"
 )
 @click.option(
@@ -72,13 +85,14 @@ def serve(
     root_path: str | None,
     generate_format: str,
     replicas: int | None,
+    allow_lora_updates: bool,
     **flags: Any,
 ) -> None:
     """Serve each MODEL, or a sharktank export, with OpenAI's HTTP API and Shortfin's /generate."""
     from spurdog.server.http.access import AccessPolicy
     from spurdog.server.http.in_flight import check_timeout
 
-    served_models = ServedModels(models, flags)
+    served_models = ServedModels(models, flags | {"enable_lora": allow_lora_updates})
     # click reads an empty variable as unset, but a secret that failed to arrive must not open the server.
     AccessPolicy(os.environ.get("SPURDOG_API_KEY") if api_key is None else api_key, cors_origin, allow_host)
     check_timeout(request_timeout)
@@ -107,6 +121,7 @@ def serve(
             request_timeout=request_timeout,
             generate_format=generate_format,
             num_beams=served_models.num_beams,
+            allow_lora_updates=allow_lora_updates,
         )
         runner = Runner(app, drain_timeout, say)
         runner.config.root_path = (root_path or "").rstrip("/")
@@ -123,6 +138,8 @@ def serve(
             signal.signal(number, runner.handle_exit)
         for name, llm in llms.items():
             say(str(llm.info) if name == llm.name else f"{name} is {llm.info}")
+            if llm.loras:
+                say(f"Its adapters: {', '.join(llm.loras)}")
         if all(llm._bundle for llm in llms.values()):  # A sharktank export runs only on the CPU.
             mention_idle_gpu(click.get_current_context().params["device"])
         scheme = "https" if tls else "http"

@@ -10,24 +10,22 @@ import click
 import spurdog
 from spurdog.cli.shortfin import launch_of
 
-_FOR_ONE_MODEL = ("draft", "chat_template")
+_FOR_ONE_MODEL = ("draft", "chat_template", "lora", "mm_processor_kwargs")
 
 
 class ServedModels:
     """`models` holds each MODEL or NAME=MODEL, and `flags` is what `launch_of` takes."""
 
     def __init__(self, models: Sequence[str], flags: dict[str, Any]) -> None:
-        self._models: dict[str, str] = {}
-        for name, model in map(_split_name, models):
-            if name in self._models:
-                raise click.UsageError(f"Two models are named {name!r}. Rename one, as in NAME={model}.")
-            self._models[name] = model
+        self._models, adapters = _by_name(models), flags.get("lora", ())
+        _by_name([*models, *adapters])
         for flag in _FOR_ONE_MODEL:
-            if len(models) > 1 and flags.get(flag) is not None:
+            if len(models) > 1 and flags.get(flag) not in (None, ()):
                 raise click.UsageError(
                     f"--{flag.replace('_', '-')} is for one model, but there are {len(models)}. "
                     "Leave it out, or serve that model alone."
                 )
+        flags = {**flags, "lora": None, "loras": _by_name(adapters) or None}
         self._launch = launch_of(next(iter(self._models.values()), None), flags)
         self.num_beams = self._launch.num_beams
 
@@ -48,6 +46,15 @@ class ServedModels:
                 except spurdog.ConfigError as error:
                     raise spurdog.ConfigError(f"{name}: {error}") from None
             yield llms
+
+
+def _by_name(arguments: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, model in map(_split_name, arguments):
+        if name in found:
+            raise click.UsageError(f"Two models are named {name!r}. Rename one, as in NAME={model}.")
+        found[name] = model
+    return found
 
 
 def _split_name(argument: str) -> tuple[str, str]:

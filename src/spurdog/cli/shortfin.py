@@ -27,6 +27,14 @@ _WITHOUT_EFFECT = {
     "amdgpu_allow_device_reuse": _OWN_MEMORY,
     "amdgpu_allocators": _OWN_MEMORY,
 }
+_NOT_FOR_EXPORTS = {
+    "loras",
+    "enable_lora",
+    "max_images",
+    "mm_processor_kwargs",
+    "allowed_media_domains",
+    "allowed_local_media_path",
+}
 _EXPORT_FILES = {
     "model_config": "config",
     "tokenizer_json": "tokenizer",
@@ -131,6 +139,8 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
         raise click.UsageError("--kv-cache-dtype goes with MODEL. An export's cache has its own type.")
     if "draft" in given or given.pop("speculate", None) == "on":
         raise click.UsageError("Speculation goes with MODEL. An export's kernels can't make it exact.")
+    if given.keys() & _NOT_FOR_EXPORTS:
+        raise click.UsageError("LoRA adapters and images go with MODEL. An export's kernels take neither.")
     arguments = {_EXPORT_FILES.get(name, name): value for name, value in given.items()}
     return Launch(lambda: spurdog.LLM.from_vmfb(vmfb, **arguments), num_beams, arguments)
 

@@ -27,7 +27,7 @@ Output = TypeVar("Output")
 """Its handle on a matmul's result. It may put the matmul off, to fuse it with the op that takes this."""
 ALL_FEATURES = frozenset(
     {"attention", "latent_attention", "mlp", "experts", "parallel", "per_layer", "pooling"}
-    | {"short_conv", "gated_delta_net", "mamba2"}
+    | {"short_conv", "gated_delta_net", "mamba2", "lora", "images"}
 )
 """Those that every backend has so far."""
 
@@ -81,14 +81,23 @@ class Backend(ABC, Generic[Input, Output]):
 
     @abstractmethod
     def embed(self, then: Sequence[NextInput]) -> list[Input]:
-        """Starts the residual stream from the step's tokens."""
+        """Starts the residual stream from each row's token, or from its input embedding if it has one."""
 
     @abstractmethod
     def lookup(self, table: Matrix) -> Output:
         """Each token's row of another embedding."""
 
     @abstractmethod
-    def linear(self, x: Input, matrix: Matrix) -> Output: ...
+    def embeddings(self, start: int, size: int) -> Output:
+        """A part of each row's input embedding. A token's is zeros."""
+
+    @abstractmethod
+    def linear(self, x: Input, matrix: Matrix) -> Output:
+        """For one of the spec's `lora_matrices`, it adds the product with each row's adapter."""
+
+    @abstractmethod
+    def clipped_linear(self, x: Input, matrix: Matrix) -> Output:
+        """For each segment: clamps the input, multiplies, and clamps the result."""
 
     @abstractmethod
     def split(self, y: Output, matrix: Matrix) -> dict[str, Output]:
@@ -142,6 +151,14 @@ class Backend(ABC, Generic[Input, Output]):
     def pool(self) -> None:
         """Ends an encoder. It reads the residual stream."""
 
+    @abstractmethod
+    def next_stage(self) -> None:
+        """Starts a vision tower's next function. `attention` does that too, once it has written the cache."""
+
+    @abstractmethod
+    def export(self, y: Output | None) -> None:
+        """Gives a vision tower's caller a result, or by default the residual stream."""
+
     def mtp_input(self, norms: tuple[NormWeights, NormWeights], then: Matrix) -> Input:
         """The normed embedding and the normed hidden state, side by side. It clears the residual stream."""
         raise NotImplementedError
@@ -162,4 +179,5 @@ def required_features(spec: ModelSpec) -> set[str]:
         features.add("a LayerNorm on a branch's output")
     if spec.is_mtp:
         features.add("mtp")
+    features |= {name for name, has in (("lora", spec.lora), ("images", spec.embedding_width)) if has}
     return features | ({"pooling"} if spec.is_encoder else set())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, assert_never
 
 from spurdog.compiler.backend import Backend, Input, NextInput, NormWeights, Output, ResidualAdd
-from spurdog.core.parameters import Matrix, qualified
+from spurdog.core.parameters import Axis, Matrix, qualified
 from spurdog.core.spec import (
     Attention,
     Block,
@@ -17,6 +17,7 @@ from spurdog.core.spec import (
     Norm,
     Parallel,
     PerLayerInput,
+    Projector,
     ShortConv,
 )
 
@@ -25,16 +26,17 @@ _Reader = tuple[NormWeights | None, Matrix]
 
 
 def forward(backend: Backend[Input, Output]) -> None:
-    _Forward(backend).run()
+    run, projector = _Forward(backend), backend.model.spec.projector
+    run.vision_tower(projector) if projector else run.language_model()
 
 
 class _Forward(Generic[Input, Output]):
     def __init__(self, backend: Backend[Input, Output]) -> None:
         self._backend, self._spec = backend, backend.model.spec
-        self._size = self._spec.hidden_size
+        self._size, self._padded = self._spec.hidden_size, Axis(self._spec.hidden_size).padded
         self._inputs: dict[NextInput, Input] = {}
 
-    def run(self) -> None:
+    def language_model(self) -> None:
         backend, spec = self._backend, self._spec
         final = NormWeights(spec.final_norm, qualified(*spec.final_norm_place)), spec.head_matrix
         # Kernels fuse each norm into the op before it, so each op is told what comes next.
@@ -50,13 +52,43 @@ class _Forward(Generic[Input, Output]):
             self._per_layer = backend.lookup(table), projected
 
         for (layer, block), then in zip(spec.blocks, readers[1:], strict=True):
-            self._add_block(block, layer, then)
+            if spec.images and layer < spec.images.deepstack_layers and block is spec.layers[layer][-1]:
+                self._add_block(block, layer, [])
+                self._add(backend.embeddings((layer + 1) * self._padded, self._padded), then)
+            else:
+                self._add_block(block, layer, then)
         if spec.has_mtp or spec.is_mtp:
             backend.hidden_states(final[0])
         if isinstance(spec.head, LmHead):
             backend.logits(self._input(*final), spec.head_matrix, spec.head)
         else:
             backend.pool()
+
+    def vision_tower(self, head: Projector) -> None:
+        backend, spec, patch = self._backend, self._spec, head.patch_matrix(self._size)
+        readers, exports = (
+            [*(self._readers(b, n) for n, b in spec.blocks), []],
+            head.exports(len(spec.layers)),
+        )
+        backend.embed([])
+        self._add(self._then(backend.embeddings(self._padded, patch.input_size), patch), readers[0])
+        for (layer, block), then in zip(spec.blocks, readers[1:], strict=True):
+            self._add_block(block, layer, then)
+            if block is spec.layers[layer][-1]:
+                if layer in exports:
+                    backend.export(None)
+                backend.next_stage()
+        for part in range(len(exports)):
+            if part:
+                backend.next_stage()
+            first, *rest = head.matrices(part, self._size)
+            y = self._then(backend.embeddings(0, first.input_size), first)
+            for last in rest:
+                y = backend.linear(backend.activation(y, head.hidden_layer(self._size), last), last)
+            backend.export(y)
+
+    def _add(self, y: Output, then: list[_Reader]) -> None:
+        self._update(lambda inputs: self._backend.add_norm(y, ResidualAdd(None, 1, None), inputs), then)
 
     def _start_mtp(self, then: Sequence[NextInput]) -> list[Input]:
         backend, spec, matrix = self._backend, self._spec, self._spec.mtp_projection
@@ -97,7 +129,7 @@ class _Forward(Generic[Input, Output]):
                 x = backend.per_layer_input(y, self._per_layer, branch, layer, last)
             case _:
                 assert_never(branch)
-        return backend.linear(x, last)
+        return self._multiply(x, last)
 
     def _experts(self, norm: NormWeights | None, experts: Experts, layer: int) -> Output:
         backend, shared = self._backend, None
@@ -154,13 +186,17 @@ class _Forward(Generic[Input, Output]):
         self._inputs = dict(zip(wanted, op(wanted), strict=True))
 
     def _wanted(self, norm: NormWeights | None, matrix: Matrix) -> NextInput:
-        return NextInput(norm, self._backend.model.packed(matrix).activations)
+        return NextInput(norm, self._backend.model.input_encoding(matrix))
 
     def _input(self, norm: NormWeights | None, matrix: Matrix) -> Input:
         return self._inputs[self._wanted(norm, matrix)]
 
     def _linear(self, norm: NormWeights | None, matrix: Matrix) -> Output:
-        return self._backend.linear(self._input(norm, matrix), matrix)
+        return self._multiply(self._input(norm, matrix), matrix)
+
+    def _multiply(self, x: Input, matrix: Matrix) -> Output:
+        backend = self._backend
+        return (backend.clipped_linear if self._spec.is_clipped(matrix) else backend.linear)(x, matrix)
 
 
 def _pre_norm(block: Block, layer: int) -> NormWeights | None:

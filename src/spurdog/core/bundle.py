@@ -1,14 +1,35 @@
 """A compiled model and its manifest, which is all that the compiler and the runtime share."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 
 from spurdog.core.layouts import PackedModel
 
 MANIFEST, PROGRAM, WEIGHTS = "manifest.json", "program.vmfb", "weights.irpa"
+VISION, IMAGE_PROCESSOR = "vision", "preprocessor_config.json"
+"""The folder of a model's vision tower, which is a bundle too, and the file with its preprocessing."""
 PARAMETER_SCOPE = "model"
 MAX_WORKERS = 64
 """The most threads that a program can share its work among. It is IREE's limit too."""
+EXTRA_WORDS = 8
+
+
+class Extra(IntEnum):
+    """The words that a row's plan also has, if the spec `has_extras`."""
+
+    ADAPTER = 0
+    """Where its LoRA adapter starts in "adapters"."""
+    EMBEDDING = 1
+    """Where its input embedding starts in "embeddings". A token has 0, where there is a row of zeros."""
+    VISIBLE_END = 2
+    """The position after the last that it sees, in attention with `image_blocks`."""
+    POSITIONS = 3
+    """Its position along each of the three axes of multimodal RoPE."""
+
+
+def stage_name(stage: int) -> str:
+    return f"stage{stage}"
 
 
 @dataclass(frozen=True)
@@ -36,7 +57,7 @@ class ProgramInterface:
     layers. `plan` holds:
 
     - for each row: its token, its position, for each group the page that takes its key and value, and the
-      slot that takes the state after it;
+      slot that takes the state after it, and any `Extra` words;
     - for each output, its row;
     - for each span: its first row, its row count, and the slot with the state before it;
     - for each tile (up to `tile_rows` rows of one span): its first row, its row count, and for each group
@@ -54,6 +75,9 @@ class ProgramInterface:
 
     With `hidden_words`, the buffer `hidden` comes before `logits`. It takes each row's hidden state after the
     final norm, as f32. A layer for multi-token prediction first reads its input from there.
+    Then come "adapters", if the spec has `lora`, and "embeddings", if it has an `embedding_width`.
+
+    A vision tower has a function for each of its stages in place of `step`. `core.spec.vision` lists them.
     """
 
     page_tokens: int
@@ -103,3 +127,5 @@ class Bundle:
     weights: Path
     text: Path
     """The folder with the tokenizer, the chat template and the generation defaults."""
+    vision: "Bundle | None" = None
+    """Its `text` has only `IMAGE_PROCESSOR`."""

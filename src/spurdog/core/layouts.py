@@ -303,6 +303,10 @@ class PackedModel:
     def without_mtp(self) -> "PackedModel":
         return PackedModel(replace(self.spec, has_mtp=False), self.layouts) if self.spec.has_mtp else self
 
+    def input_encoding(self, matrix: Matrix) -> ActivationEncoding:
+        """A clipped matrix encodes its input itself, once it has clamped it."""
+        return FLOAT if self.spec.is_clipped(matrix) else self.packed(matrix).activations
+
     def packed(self, matrix: Matrix) -> PackedMatrix:
         segments = tuple(
             (outputs.padded // GROUP, self.layouts[tensor.name])

@@ -59,6 +59,7 @@ class Options(TypedDict, total=False):
     response_format: Mapping[str, Any] | type | None
     structured_outputs: Mapping[str, Any] | None
     cache_salt: str | None
+    lora: str | None
 
 
 class TemplateOptions(TypedDict, total=False):
@@ -72,6 +73,7 @@ class TemplateOptions(TypedDict, total=False):
     add_generation_prompt: bool | None
     allow_control_tokens: bool | None
     reasoning_effort: str | None
+    images: Sequence[Any] | None
 
 
 class ChatOptions(Options, TemplateOptions, total=False):

@@ -166,6 +166,9 @@ class ModelInfo:
     max_queue: int
     task: Task = "generate"
     """What the model is for. It refuses the other two, unless it is a causal LM that also reranks."""
+    takes_images: bool = False
+    takes_loras: bool = False
+    """Whether it was started so that adapters can be loaded."""
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}, " if self.threads else ""

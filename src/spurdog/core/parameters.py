@@ -1,7 +1,7 @@
 """A program's parameters, and the checkpoint tensors that each is packed from."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 
 import numpy as np
@@ -192,6 +192,15 @@ class Matrix:
         """Where a segment starts in the output, unless they are interleaved."""
         before = takewhile(lambda segment: segment[0] != role, self.segments)
         return sum(outputs.padded for _, outputs in before)
+
+    def unfused(self) -> list["Matrix"]:
+        """A matrix for each segment, named for its tensor."""
+        return [replace(self, role=each[0], segments=(each,), interleaved=False) for each in self.segments]
+
+    @property
+    def bounds(self) -> FloatParameter:
+        """Of a clipped linear layer: the least and the most of its input, and then of its output."""
+        return FloatParameter.of(f"{self.role}_bounds", self.layer, (4,))
 
     @property
     def weights(self) -> list[Tensor]:

@@ -4,11 +4,14 @@ It has no `step`. It exports `record_forward` and, unless it is an encoder, `rec
 `buffer_names` and then its counts, and gives a command buffer that can be run many times. That starts by
 copying `words` from "upload", and `record_sampling`'s ends by copying `result_words` to "download".
 
+A vision tower has a function like `record_forward` for each of its stages.
+
 Counts are padded, so that few recordings are needed. A padding entry is zeros, but a padding row has -1 for
 its state and its pages. The plan holds these, at `plan_offsets`:
 
 - rows: a token, its position, the slot that takes the state after it or -1, and for each cache group the
   page that takes its key and value. The token -1 - n stands for the one that the last step's output n chose.
+- extras, if the spec has them: each row's `Extra` words.
 - outputs: a row.
 - spans, with recurrent layers: the first row, the row count, and the slot with the state before it.
 - for each group, tiles and then segments: the first row, the row count, its position, where in `tables` the
@@ -25,6 +28,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+from spurdog.core.bundle import EXTRA_WORDS
 from spurdog.core.layouts import PackedModel
 from spurdog.core.spec import ModelSpec, Rope
 
@@ -63,13 +67,13 @@ def power_of_two(count: int) -> int:
 
 def buffer_names(groups: int) -> list[str]:
     pools = [f"pool{group}" for group in range(groups)]
-    shared = ["weights", "work", "partials", "logits", "scratch", "results"]
+    shared = ["weights", "work", "partials", "logits", "scratch", "results", "adapters", "embeddings"]
     return [*shared, *pools, "states", "plan", "upload", "download"]
 
 
 def forward_counts(groups: int) -> list[str]:
     items = [f"{kind}{group}" for group in range(groups) for kind in ("tiles", "segments")]
-    return ["rows", "outputs", "spans", "merges", *items, "words"]
+    return ["rows", "extras", "outputs", "spans", "merges", *items, "words"]
 
 
 def row_words(groups: int) -> int:
@@ -80,6 +84,7 @@ def plan_offsets(counts: Mapping[str, Any], groups: int) -> dict[str, Any]:
     """In words. The counts may be symbolic."""
     sizes = {
         "rows": counts["rows"] * row_words(groups),
+        "extras": counts["extras"] * EXTRA_WORDS,
         "outputs": (counts["outputs"] + 3) // 4 * 4,
         "spans": counts["spans"] * 4,
     }
@@ -93,14 +98,14 @@ def plan_offsets(counts: Mapping[str, Any], groups: int) -> dict[str, Any]:
 
 
 def rope_names(spec: ModelSpec) -> dict[Rope, str]:
-    """Each has its frequencies among the weights, as i64 counts of 2**-64 of a turn."""
+    """Each has its frequencies among the weights, as i64 counts of 2**-64 of a turn, and then any axes."""
     ropes = dict.fromkeys(attention.rope for _, attention in spec.attentions if attention.rope)
     return {rope: f"rope{number}" for number, rope in enumerate(ropes)}
 
 
 def weight_offsets(model: PackedModel) -> dict[str, int]:
     """Where each parameter starts in "weights", in bytes, and under "end" that buffer's size."""
-    ropes = {name: 8 * len(rope.frequencies) for rope, name in rope_names(model.spec).items()}
+    ropes = {name: 8 * len(rope.frequencies + rope.axes) for rope, name in rope_names(model.spec).items()}
     offsets, end = {}, 0
     for name, size in (model.without_mtp.parameter_sizes | ropes).items():
         offsets[name], end = end, end + size + -size % _ALIGNMENT

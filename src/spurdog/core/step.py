@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spurdog.core.cost import StepCost
+from spurdog.core.images import ImageTokens
 
 NO_PAGE = -1
 """In a page table, where a sliding window has passed. It is never read."""
@@ -52,6 +53,8 @@ class Capabilities:
     """Whether its steps are `OverlappedStep`s."""
     is_mtp: bool = False
     """Whether it runs another executor's layer for multi-token prediction, on that one's hidden states."""
+    whole_images: bool = False
+    """If set, an image's tokens see each other, so no span may end among them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +142,10 @@ class Span:
 
     The first is not read at position 0. A slot may be given many times, and keeps the last that was written.
     """
+    adapter: int = 0
+    """The `start` of its LoRA adapter."""
+    images: Sequence[ImageTokens] = ()
+    """All of the sequence's, in order. Those that the span reaches have their embeddings."""
 
 
 class PageCopy(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,24 @@ class GrammarMatcher(Protocol):
     def accept(self, token: int) -> None: ...
 
     def copy(self) -> "GrammarMatcher": ...
+
+
+class ImageSlots(Protocol):
+    """Takes a conversation's images while its text is rendered."""
+
+    marker: str
+    """Stands for each in a message's content. No client can guess it, and no template changes it."""
+    placeholder: str
+    """The token that a template writes for an image part."""
+    inline: str
+    """All that it would write, for a template that takes no such parts."""
+    wants_parts: bool
+    """Whether every message's content should be a list."""
+
+    def add(self, part: Mapping[str, Any], where: str) -> None: ...
+
+    def expand(self, text: str) -> str:
+        """Gives each placeholder in a rendered prompt the text that goes around its image."""
 
 
 class Piece(NamedTuple):

@@ -1,6 +1,9 @@
 """Checks a request against the model's limits, before any work is done."""
 
+from collections.abc import Sequence
+
 from spurdog.core.errors import RequestError
+from spurdog.core.images import ImageTokens
 from spurdog.core.options import SamplingParams
 from spurdog.core.step import Capabilities
 from spurdog.core.text import OutputFormat, Tokenizer
@@ -27,6 +30,19 @@ def check_request(
             param=param,
         )
     return CheckedRequest(prompts, reply_limits, params, output_format, tokenizer, vocab_size)
+
+
+def check_images(images: Sequence[ImageTokens], params: SamplingParams, limits: Capabilities) -> None:
+    if images and params.prompt_logprobs is not None:
+        message = "An image's tokens have no logprobs. Leave out prompt_logprobs, or the image."
+        raise RequestError(message, param="prompt_logprobs")
+    longest = max((run.end - run.start for run in images), default=0)
+    if limits.whole_images and longest > limits.max_num_batched_tokens:
+        raise RequestError(
+            f"This model takes an image's {longest:,} tokens in one step, but a step has at most "
+            f"{limits.max_num_batched_tokens:,}. Start it with a larger max_num_batched_tokens.",
+            param="messages",
+        )
 
 
 def _check_options(params: SamplingParams, output_format: OutputFormat, vocab_size: int) -> None:

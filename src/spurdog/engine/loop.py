@@ -8,18 +8,22 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Protocol
 
 from spurdog.core.errors import ClosedError, EngineError, QueueFullError, RequestError, SpurdogError
+from spurdog.core.images import ImageEncoder, ImageTokens
+from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
 from spurdog.core.outputs import Stats
 from spurdog.core.step import Executor, SampledToken
 from spurdog.core.text import OutputFormat, Tokenizer
-from spurdog.engine.admission import check_request
+from spurdog.engine.admission import check_images, check_request
 from spurdog.engine.grammar_masks import GrammarState, MaskWorkers
+from spurdog.engine.images import ImageQueue
 from spurdog.engine.jobs import Job
 from spurdog.engine.latency import Latency
 from spurdog.engine.output.stream import Stream
@@ -34,6 +38,10 @@ from spurdog.engine.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 30.0
+_MAX_ENCODED = 16
+"""The vision tower rests while this many prompts wait with their embeddings, which take much memory."""
+_IMAGE_SECONDS = 0.04
+"""After this long, the vision tower starts no other piece until the streams have had a step."""
 _NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
@@ -64,6 +72,7 @@ class Engine:
         prefix_caching: bool = True,
         max_idle_tokens: int | None = None,
         speculator: Speculator | None = None,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         self._executor = executor
         self._limits = executor.capabilities
@@ -81,6 +90,8 @@ class Engine:
         self._live: dict[Stream, RequestState] = {}
         self._held_up: dict[RequestState, None] = {}
         """The requests that wait for a grammar's mask or for their reader."""
+        self._encoding: set[SequenceState] = set()
+        """The sequences that wait for the vision tower."""
         self._unbuilt_jobs = 0
         self._masks = MaskWorkers(self._limits.overlaps_steps)
         self._in_flight: RunningStep | None = None
@@ -92,7 +103,10 @@ class Engine:
         self._released = threading.Event()
         self._steps = self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drops = 0
         self._queue_time, self._first_token, self._token_gaps = Latency(), Latency(), Latency()
-        self._watchdog = Watchdog(step_timeout, lambda: self._steps, self._on_stuck)
+        images = self._images = image_encoder and ImageQueue(image_encoder, prefix_caching, self._wake)
+        self._watchdog = Watchdog(
+            step_timeout, lambda: self._steps + (images.pieces if images else 0), self._on_stuck
+        )
 
     # From any thread.
 
@@ -104,6 +118,8 @@ class Engine:
         *,
         param: str = "prompt",
         bounded: bool = True,
+        adapter: Adapter | None = None,
+        images: Sequence[ImageTokens] = (),
     ) -> Stream:
         """Queues all the prompts or none. `param` names them in errors. `bounded` applies `max_queue`."""
         self.check()
@@ -115,9 +131,9 @@ class Engine:
                 param=param,
             )
         output_format = output_format or OutputFormat()
-        request = RequestState(
-            check_request(prompts, params, output_format, self._limits, self._tokenizer, param), self._notify
-        )
+        checked = check_request(prompts, params, output_format, self._limits, self._tokenizer, param)
+        check_images(images, params, self._limits)
+        request = RequestState(replace(checked, adapter=adapter, images=images), self._notify)
         stream = request.stream
         with self._lock:
             self.check()
@@ -195,7 +211,7 @@ class Engine:
     @property
     def _waiting(self) -> int:
         preempted = sum(not each.page_tables for request in self._held_up for each in request.blocked)
-        return self._unbuilt_jobs + len(self._scheduler.waiting) + preempted
+        return self._unbuilt_jobs + len(self._scheduler.waiting) + preempted + len(self._encoding)
 
     def _notify(self, stream: Stream) -> None:
         """It takes no lock, and nor does `_wake`, so a finalizer may call it."""
@@ -230,6 +246,7 @@ class Engine:
         self._scheduler = Scheduler(self._limits)
         self._scheduler.preemptions = preemptions
         self._arriving, self._live, self._held_up, self._unbuilt_jobs = {}, {}, {}, 0
+        self._encoding = set()
         for request in requests:
             request.cancel_masks()
             request.stream.fail(error)
@@ -259,12 +276,17 @@ class Engine:
             self._take_inbox()
             self._unblock()
             step = self._scheduler.schedule(self._executor.cost)
-            if not (step.num_tokens or self._in_flight):
+            encodes = self._queue_images()
+            if not (step.num_tokens or self._in_flight or encodes):
                 self._stepping = False
                 self._watchdog.disarm()
                 return
             self._start(step)
-            draft_slots = self._speculator.reserve(step, self._scheduler) if self._speculator else {}
+            draft_slots = (
+                self._speculator.reserve(step, self._scheduler)
+                if self._speculator and step.num_tokens
+                else {}
+            )
         if self._speculator and draft_slots:
             self._speculator.propose(step, draft_slots)
         if self._limits.state_slots:
@@ -282,8 +304,47 @@ class Engine:
             self._advance_early(running)
         elif running:
             self._finish(running)
+        if encodes:
+            self._encode_images()
         if not self._error:
             self._host.call_soon(self._step_or_fail)
+
+    def _queue_images(self) -> bool:
+        """Says whether the vision tower has work, or has just changed what can be scheduled."""
+        if not (images := self._images):
+            return False
+        arrived, self._scheduler.needing_images = self._scheduler.needing_images, []
+        for sequence in arrived:
+            if images.add(sequence):
+                self._encoding.add(sequence)
+            else:
+                self._scheduler.resume(sequence)
+        if arrived or not images.is_ready:
+            return bool(arrived)
+        encoded = (
+            each.prompt.images[-1].image.embeddings is not None
+            for each in self._scheduler.waiting
+            if each.prompt.images
+        )
+        return sum(encoded) < _MAX_ENCODED
+
+    def _encode_images(self) -> None:
+        assert self._images
+        deadline = time.perf_counter() + _IMAGE_SECONDS
+        while True:
+            sequences, error = self._images.run_piece()
+            with self._lock:
+                if self._error:
+                    return
+                for sequence in sequences:
+                    self._encoding.discard(sequence)
+                    if error:
+                        sequence.job.stream.fail(error)
+                        self._retire(sequence.job.stream)
+                    else:
+                        self._scheduler.resume(sequence)
+            if sequences or time.perf_counter() > deadline or not self._images.is_ready:
+                return
 
     def _advance_early(self, running: RunningStep) -> None:
         """Acts as if the step had run. Whatever reads or reuses its pages comes after it on the device."""
@@ -444,6 +505,9 @@ class Engine:
             request.cancel_masks()
             for job in list(request.jobs):
                 request.end(job, self._scheduler)
+            if self._images and self._encoding:
+                self._encoding = {each for each in self._encoding if each.missing_images}
+                self._images.drop_unwanted()
 
     def _release(self) -> None:
         try:
@@ -451,6 +515,8 @@ class Engine:
             self._executor.close()
             if self._speculator:
                 self._speculator.close()
+            if self._images:
+                self._images.close()
             self._masks.close()
             self._watchdog.join(_JOIN_SECONDS)
         finally:

@@ -3,13 +3,15 @@
 So a queued request holds little more than its prompts, however many choices it asks for.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from spurdog.core.errors import EngineError, SpurdogError
+from spurdog.core.images import ImageTokens
+from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
 from spurdog.core.text import OutputFormat, Tokenizer
 from spurdog.engine.beams import BeamSearch
@@ -35,6 +37,9 @@ class CheckedRequest:
     output_format: OutputFormat
     tokenizer: Tokenizer
     vocab_size: int
+    adapter: Adapter | None = None
+    images: Sequence[ImageTokens] = ()
+    """A request that has any has one prompt."""
 
     def new_reply(self, index: int) -> Reply:
         n = index // self.params.num_replies
@@ -121,7 +126,7 @@ class RequestState:
 def _jobs(checked: CheckedRequest, stream: Stream) -> Iterator[Job]:
     params, per_prompt = checked.params, checked.params.num_replies
     for number, (tokens, max_tokens) in enumerate(zip(checked.prompts, checked.max_tokens, strict=True)):
-        prompt, first = SharedPrompt(tokens), number * per_prompt
+        prompt, first = SharedPrompt(tokens, checked.adapter, checked.images), number * per_prompt
         # Choices share their prompt's full pages as any equal prompts do.
         for choice in range(params.n):
             sequence = SequenceState(prompt, params, checked.vocab_size, choice)

@@ -40,7 +40,9 @@ class ScheduledStep:
                 requests += tuple(map(sequence.sampling_spec, range(end + 1, end + 1 + len(drafts))))
             rows = sequence.state.rows
             states = [sequence.state.current, *rows] if rows else ()
-            spans.append(Span(tokens, start, sequence.page_tables, requests, states))
+            prompt = sequence.prompt
+            adapter = prompt.adapter.start if prompt.adapter else 0
+            spans.append(Span(tokens, start, sequence.page_tables, requests, states, adapter, prompt.images))
         return StepBatch(spans, self.copies)
 
     def add_all_decodes(self, sequences: list[SequenceState]) -> bool:
@@ -90,6 +92,11 @@ class ScheduledStep:
         smallest = min(pending, MIN_CHUNK_TOKENS + -MIN_CHUNK_TOKENS % unit)
         if fitting < smallest:
             fitting = min(smallest, most) if required else 0
+        if limits.whole_images and (image := sequence.image_around(start + fitting)):
+            # However long the image takes, the prompt must get past it.
+            is_next = required and image.start - start < smallest
+            fits = image.end - start <= scheduled + self._tokens_left
+            fitting = (image.end if is_next and fits else image.start) - start
         return max(fitting, scheduled)
 
     def set_chunk(self, sequence: SequenceState, count: int) -> None:

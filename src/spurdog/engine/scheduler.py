@@ -38,6 +38,8 @@ class Scheduler:
         """Those that hold pages, oldest first."""
         self.waiting = WaitingQueue()
         self.preemptions = 0
+        self.needing_images: list[SequenceState] = []
+        """Those that it has blocked for their `missing_images`. The engine takes them from here."""
         self._limits = limits
         self._max_running = min(limits.max_num_seqs, limits.max_outputs, limits.max_num_batched_tokens)
         self._serial = itertools.count()
@@ -52,6 +54,7 @@ class Scheduler:
         self._enqueue(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
+        sequence.missing_images = []
         if sequence.page_tables:
             self._blocked.pop(sequence, None)
             self.running.remove(sequence)
@@ -83,13 +86,11 @@ class Scheduler:
             self._enqueue(sequence)
 
     def schedule(self, cost: StepCost) -> ScheduledStep:
-        """The step is empty only if every sequence is blocked."""
+        """The step is empty only if every sequence is blocked, or one has just been for its images."""
         step = ScheduledStep(self._limits, cost)
         self._steps += 1
         for sequence in list(self.running):
-            while sequence.page_tables and not (
-                sequence.paused or self.cache.prepare_next_slot(sequence, step.copies)
-            ):
+            while sequence.page_tables and not (sequence.paused or self._prepare_next_slots(sequence, step)):
                 self._preempt(self._stalled() or (self._excess() or self.running)[-1])
         newcomer = None
         if self.waiting:
@@ -131,6 +132,13 @@ class Scheduler:
 
     def check(self) -> None:
         self.cache.check(self.running)
+
+    def _prepare_next_slots(self, sequence: SequenceState, step: ScheduledStep) -> bool:
+        """Says whether there is room for the least that the sequence can compute."""
+        if not self.cache.prepare_next_slot(sequence, step.copies):
+            return False
+        image = sequence.image_around(sequence.num_computed + 1) if self._limits.whole_images else None
+        return not image or self.cache.allocate_slots(sequence, image.end) == image.end
 
     def _enqueue(self, sequence: SequenceState) -> None:
         cached = len(self.cache.find_prefix(sequence)[0]) * self._limits.page_tokens
@@ -239,6 +247,13 @@ class Scheduler:
             return False
         prefix = self.cache.find_prefix(sequence)
         cached = len(prefix[0]) * self._limits.page_tokens
+        # The vision tower runs only for the images that the prefix cache doesn't cover.
+        needed = dict.fromkeys(run.image for run in sequence.prompt.images if run.end > cached)
+        if missing := [image for image in needed if image.embeddings is None]:
+            sequence.missing_images = missing
+            self.block(sequence)
+            self.needing_images.append(sequence)
+            return False
         # One that overtakes leaves a page for each running sequence, or it would soon be preempted.
         spare = 0 if sequence is self.waiting.oldest() else len(self.running)
         has_time = step.chunk_size(sequence, cached, share, required)
@@ -275,4 +290,7 @@ class Scheduler:
     def _add_chunk(self, sequence: SequenceState, step: ScheduledStep, share: float, required: bool) -> None:
         start = sequence.num_computed
         count = step.chunk_size(sequence, start, share, required)
-        step.set_chunk(sequence, self.cache.allocate_slots(sequence, start + count) - start)
+        end = self.cache.allocate_slots(sequence, start + count)
+        if self._limits.whole_images and (image := sequence.image_around(end)):
+            end = image.start
+        step.set_chunk(sequence, end - start)

@@ -4,6 +4,7 @@ import copy
 import json
 import secrets
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from spurdog.core.images import Image, ImageTokens
+from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
 from spurdog.core.step import NO_PAGE, RowRequest, SamplingSpec, ScoringSpec
 from spurdog.engine.grammar_masks import GrammarState
@@ -22,8 +25,10 @@ from spurdog.engine.speculative.ngram import NgramIndex, NgramProposer
 class SharedPrompt:
     """What a prompt's choices have in common, so that a waiting one holds no memory of its own."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+    def __init__(
+        self, tokens: list[int], adapter: Adapter | None = None, images: Sequence[ImageTokens] = ()
+    ) -> None:
+        self.tokens, self.adapter, self.images = tokens, adapter, images
         self.page_hashes: list[bytes] = []
         self.ngrams = NgramIndex(tokens)
 
@@ -83,7 +88,11 @@ class SequenceState:
         self.unscored = range(len(self.tokens) - 1 if params.prompt_logprobs is not None else 0)
         """The prompt's rows that have yet to give the logprob of the token after them."""
         self.extra_keys: dict[str, str] = {"cache_salt": params.cache_salt} if params.cache_salt else {}
-        """What sequences must have in common to share a page, besides their tokens."""
+        """What sequences must have in common to share a page, besides their tokens and images."""
+        if prompt.adapter:
+            self.extra_keys["lora"] = prompt.adapter.key
+        self.missing_images: list[Image] = []
+        """Those that it waits for the vision tower to encode."""
         self.vocab_size = vocab_size
         self.scored_tokens: tuple[int, ...] = ()
         self._params = params
@@ -112,6 +121,10 @@ class SequenceState:
     def first_output(self) -> int:
         """The first position whose logits are needed. So are those of each after it."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def image_around(self, position: int) -> ImageTokens | None:
+        """The one that has tokens both before that position and from it on."""
+        return next((run for run in self.prompt.images if run.start < position < run.end), None)
 
     def requests(self, end: int) -> tuple[RowRequest, ...]:
         """What is asked of the rows before `end`."""
@@ -146,7 +159,7 @@ class SequenceState:
         return fork
 
     def page_hash(self, index: int, page_tokens: int) -> bytes:
-        """The prefix cache's key for a full page. It covers `extra_keys` and every token up to its end.
+        """The prefix cache's key for a full page. It covers `extra_keys`, and the prompt up to its end.
 
         It is cryptographic, since a collision would give one user a page of another's prompt.
         """
@@ -155,6 +168,9 @@ class SequenceState:
             parent = hashes[-1] if hashes else _root_hash(self.extra_keys)
             start = len(hashes) * page_tokens
             content = array("I", self.tokens[start : start + page_tokens]).tobytes()
+            for run in self.prompt.images:
+                if start <= run.start < start + page_tokens:
+                    content += array("I", [run.start, run.first]).tobytes() + run.image.key
             hashes.append(blake2b(parent + content, digest_size=32).digest())
         return hashes[index]
 

@@ -47,6 +47,21 @@ def identify(fields: Mapping[str, Any]) -> tuple[Family, ModelSpec]:
     return family, spec
 
 
+def family_of(fields: Mapping[str, Any]) -> Family:
+    """It reads only the types, so a bundle's config.json will do. With none, it is Llama's."""
+    config = Config(fields)
+    name = config.get("model_type", "llama")
+    is_wrapper = name in _family(name).wrappers
+    return _family(config.section("text_config").get("model_type", name) if is_wrapper else name)
+
+
+def by_architecture() -> dict[str, Family]:
+    """By llama.cpp's names."""
+    return {
+        name: family for family in families().values() if family.gguf for name in family.gguf.architectures
+    }
+
+
 def _family(name: object) -> Family:
     if not isinstance(name, str) or name not in families():
         listed = ", ".join(each for each in sorted(families()) if not each.endswith("_text"))

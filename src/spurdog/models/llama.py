@@ -27,4 +27,4 @@ def _from_gguf(metadata: Config) -> dict[str, str]:
 
 _GGUF = Gguf("llama", _from_gguf, interleaved_rope=True)
 DEFAULTS = default_sizes(32_000, 4096, 11_008, 32, 32)
-FAMILY = Family(("llama",), llama, LLAMA_TENSORS, DEFAULTS, _GGUF)
+FAMILY = Family(("llama",), llama, LLAMA_TENSORS, DEFAULTS, _GGUF, {"idefics3": False, "smolvlm": False})

@@ -36,6 +36,7 @@ def capabilities_of(
         whole_prompts=spec.whole_prompts,
         can_verify_drafts=not spec.is_encoder,
         is_mtp=spec.is_mtp,
+        whole_images=bool(spec.images and spec.images.bidirectional),
         state_slots=max(2, state_slots) if program.state_bytes else 0,
     )
 

@@ -6,24 +6,26 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from spurdog.core.bundle import PARAMETER_SCOPE, Bundle
+from spurdog.core.bundle import Bundle
 from spurdog.core.config import EngineConfig
 from spurdog.core.cost import StepCost
+from spurdog.core.errors import ModelError
 from spurdog.core.spec import Pooler
 from spurdog.core.step import KvCacheGroup, StepBatch, StepResult
-from spurdog.runtime.bundles import capabilities_of, cost_model_of, loading_error
+from spurdog.runtime.adapters import AdapterPool
+from spurdog.runtime.bundles import capabilities_of, cost_model_of
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.hidden_states import HiddenStates
 from spurdog.runtime.mapped_files import MappedFiles
 from spurdog.runtime.plan import max_plan_words, write_plan
 from spurdog.runtime.pooler import HostPooler
+from spurdog.runtime.row_inputs import embeddings_bytes, row_inputs
 from spurdog.runtime.sampling import answer, program_request
+from spurdog.runtime.step_functions import StepFunctions
 
 _GREEDY = bytes(24)
 
@@ -38,6 +40,7 @@ class BundleExecutor:
         max_context: int,
         state_slots: int = 0,
         hidden_states: HiddenStates | None = None,
+        adapters: AdapterPool | None = None,
     ) -> None:
         spec, program = bundle.model.spec, bundle.program.interface
         self._spec, self._program, self._device = spec, program, device
@@ -53,13 +56,17 @@ class BundleExecutor:
         ]
         if limits.state_slots:
             self.pools.append(device.allocate(limits.state_slots * program.state_bytes))
-        self._hidden_states = hidden_states
+        self._hidden_states, self._adapters = hidden_states, adapters
+        self._embeddings = [device.allocate(embeddings_bytes(spec, rows))] if spec.images else []
         self._hidden = [device.allocate(4 * rows * program.hidden_words)] if program.hidden_words else []
         self._pooler = HostPooler(bundle, spec.head) if isinstance(spec.head, Pooler) else None
         self._logits = device.allocate(4 * outputs * program.logits_words)
-        self._views: list[Any] = []
         self._files = MappedFiles([bundle.weights] if device.maps_weights else [])
-        device.submit(partial(self._load, bundle)).result()
+        try:
+            self._functions = device.submit(partial(StepFunctions, bundle, device)).result()
+        except ModelError:
+            self.close()
+            raise
 
     @property
     def cost(self) -> StepCost:
@@ -78,37 +85,13 @@ class BundleExecutor:
     def close(self) -> None:
         """Releases the weights and the cache."""
         self._files.close()
-        names: tuple[str, ...] = (
-            "_plan",
-            "_work",
-            "pools",
-            "_logits",
-            "_views",
-            "_context",
-            "_function",
-            "_pooler",
-        )
-        names += ("_hidden", "_hidden_states")
+        if self._adapters:
+            self._adapters.close()
+        buffers = "_plan", "_work", "pools", "_hidden", "_embeddings", "_logits"
+        names = *buffers, "_functions", "_pooler", "_hidden_states"
         self._device.release([self.__dict__.pop(name, None) for name in names])
 
     # On a thread that may call the device's driver.
-
-    def _load(self, bundle: Bundle) -> None:
-        for memory in (self._plan, self._work, *self.pools, *self._hidden, self._logits):
-            self._views.append(rt.HalBufferView(memory.buffer, [memory.size // 4], rt.HalElementType.INT_32))
-        try:
-            instance, weights = rt.VmInstance(), rt.ParameterIndex()
-            weights.load(str(bundle.weights))
-            module = rt.VmModule.copy_buffer(instance, bundle.vmfb.read_bytes())
-            parameters = rt.create_io_parameters_module(
-                instance, weights.create_provider(scope=PARAMETER_SCOPE)
-            )
-            hal = rt.create_hal_module(instance, self._device.hal)
-            self._context = rt.VmContext(instance, [parameters, hal, module])
-        except (OSError, RuntimeError, ValueError, IndexError) as error:
-            self.close()
-            raise loading_error(bundle, self._device, error) from error
-        self._function = module.lookup_function("step")
 
     def _sample(self, batch: StepBatch) -> StepResult:
         program = self._program
@@ -156,20 +139,20 @@ class BundleExecutor:
         for group, source, target in batch.copies:
             size = program.page_bytes[group]
             self.pools[group].copy(source * size, target * size, size)
-        plan, counts = write_plan(batch, program)
+        inputs = row_inputs(batch.spans, self._spec)
+        plan, counts = write_plan(batch, program, inputs)
         # The kernels check no bounds.
         if not 0 < counts.rows <= limits.max_num_batched_tokens or counts.outputs > limits.max_outputs:
             raise ValueError(
                 f"A step of {counts.rows} rows and {counts.outputs} outputs is beyond this executor."
             )
         self._plan.write(0, np.frombuffer(plan, np.uint8))
-        arguments = rt.VmVariantList(len(self._views) + len(counts) + 2)
-        for view in self._views:
-            arguments.push_ref(view)
-        for count in (*counts, self._device.threads, limits.max_context):
-            arguments.push_int(count)
+        if inputs and self._embeddings:
+            inputs.write_embeddings(*self._embeddings)
+        optional = [*self._hidden, *([self._adapters.buffer] if self._adapters else []), *self._embeddings]
+        buffers = [self._plan, self._work, *self.pools, *optional, self._logits]
         with self._files, self._passing_hidden_states(batch):
-            self._context.invoke(self._function, arguments, rt.VmVariantList(len(self._views)))
+            self._functions.call("step", buffers, (*counts, self._device.threads, limits.max_context))
         rows = self._logits.read(0, 4 * counts.outputs * program.logits_words)
         self._cost_model.observe(batch, time.perf_counter() - started)
         return rows.view(np.float32).reshape(-1, program.logits_words)

@@ -52,6 +52,7 @@ def kernel_seconds(
         *(pages * size // 4 for size in program.page_bytes),
         *[counts.spans * program.state_bytes // 4] * bool(program.state_bytes),
         *[counts.rows * program.hidden_words] * bool(program.hidden_words),
+        *[bundle.model.spec.embedding_width] * bool(bundle.model.spec.images),
         counts.outputs * program.logits_words,
     )
     with tempfile.TemporaryDirectory() as folder:

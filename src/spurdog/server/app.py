@@ -22,6 +22,7 @@ from spurdog.server.http.service import Service
 from spurdog.server.http.wire import json_response, route_path
 from spurdog.server.protocols.anthropic import routes as anthropic
 from spurdog.server.protocols.anthropic.messages import MessagesAdapter
+from spurdog.server.protocols.lora import routes as lora
 from spurdog.server.protocols.openai import routes as openai
 from spurdog.server.protocols.openai.replies import Error, error_response
 from spurdog.server.protocols.pooling import routes as pooling
@@ -50,6 +51,7 @@ def create_app(
     request_timeout: float | None = None,
     generate_format: str = "3.9",
     num_beams: int | None = None,
+    allow_lora_updates: bool = False,
 ) -> FastAPI:
     """An app that serves `llm`, to run or to mount in your own. Closing `llm` is left to you.
 
@@ -61,6 +63,7 @@ def create_app(
         request_timeout: Seconds after which a request ends with a 504.
         generate_format: The Shortfin release, "3.9" or "3.2", whose shape `/generate` gives unary text.
         num_beams: The beams of a `/generate` request that doesn't say.
+        allow_lora_updates: Lets clients load LoRA adapters from this machine or the Hub, and unload them.
     """
     app = FastAPI(
         title="spurdog",
@@ -86,6 +89,7 @@ def create_app(
     registry = make_registry(service.llms)
     for protocol in (openai, responses, anthropic, pooling, tokens):
         protocol.add_routes(app, schema, service)
+    lora.add_routes(app, schema, service, allow_lora_updates)
     page.add_routes(app)
     shortfin.add_routes(app, schema, service, generate_format, num_beams)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spurdog.core.bundle import MANIFEST, WEIGHTS
+from spurdog.core.bundle import MANIFEST, VISION, WEIGHTS
 from spurdog.core.errors import ModelError
 from spurdog.core.layouts import PackedModel
 from spurdog.store import cache, checksums, inventory
@@ -15,7 +15,7 @@ from spurdog.store.manifest import layout_fields, read_manifest, read_whole, wei
 if TYPE_CHECKING:
     from spurdog.weights.reader import WeightReader
 
-IMPORTER_VERSION = 5
+IMPORTER_VERSION = 6
 """Raise it when a checkpoint would be read or packed differently. Cached models are then packed again."""
 
 
@@ -108,8 +108,10 @@ def _is_whole(folder: Path) -> bool:
     """Reading the weights takes seconds, so they are checked only if they were written after the manifest."""
     try:
         fields = read_whole(folder).fields
-        is_newer = (folder / WEIGHTS).stat().st_mtime_ns > (folder / MANIFEST).stat().st_mtime_ns
-        if checksums.changed_files(folder, fields, skip=() if is_newer else (WEIGHTS,)):
+        weights = [name for name in (WEIGHTS, f"{VISION}/{WEIGHTS}") if (folder / name).exists()]
+        written = max((folder / name).stat().st_mtime_ns for name in weights)
+        is_newer = written > (folder / MANIFEST).stat().st_mtime_ns
+        if checksums.changed_files(folder, fields, skip=() if is_newer else weights):
             return False
     except (ModelError, OSError):
         return False

@@ -17,7 +17,9 @@ from spurdog.models import identify
 from spurdog.weights.dense import dense_files
 from spurdog.weights.files import (
     ADAPTER_FILE,
+    ADAPTER_WEIGHTS,
     MODELOPT_FILE,
+    PROCESSOR_FILES,
     TEXT_FILES,
     WEIGHT_FILES,
     adapter_error,
@@ -26,7 +28,7 @@ from spurdog.weights.files import (
     shard_names,
     text_files,
 )
-from spurdog.weights.gguf.files import choose_gguf, fitting_gguf, gguf_models
+from spurdog.weights.gguf.files import choose_gguf, fitting_gguf, gguf_models, mmproj_files
 
 if TYPE_CHECKING:
     from spurdog.weights.gguf.header import Header
@@ -53,13 +55,13 @@ class Repository:
     def download(self, check: Callable[[Path, ModelSpec], object]) -> tuple[Path, ModelSpec]:
         """The checkpoint's folder, whose name is the commit. `check` may refuse it before the download."""
         if ADAPTER_FILE in self._names:
-            raise adapter_error(self._model)
+            raise adapter_error(self._model, any(name in self._names for name in WEIGHT_FILES))
         with _explained(self._model):
             config = read_object(self._fetch("config.json", self._revision))
             _, spec = identify(config)
             folder = Path(snapshot_download(self._id, revision=self._revision, allow_patterns=[*TEXT_FILES]))
-            if MODELOPT_FILE in self._names:
-                self._fetch(MODELOPT_FILE, folder.name)
+            for name in {MODELOPT_FILE, *PROCESSOR_FILES}.intersection(self._names):
+                self._fetch(name, folder.name)
             spec = check_modules(folder, spec)
             check(folder, spec)
             with self._unless_offline():
@@ -85,6 +87,24 @@ class Repository:
             first = self._fetch(names[0], self._revision)
             commit = first.parents[names[0].count("/")].name
             return [first, *(self._fetch(name, commit) for name in names[1:])], commit, names
+
+    def download_mmproj(self, model: str, commit: str) -> list[Path]:
+        """The vision tower of the GGUF with that name, if there is one."""
+        with _explained(self._model):
+            return [self._fetch(name, commit) for name in mmproj_files(model, self._names)[:1]]
+
+    def download_adapter(self, check: Callable[[Path], object]) -> Path:
+        """A GGUF, or else PEFT's folder, which `check` may refuse before its weights are downloaded."""
+        with _explained(self._model):
+            if self.means_gguf:
+                return self._fetch(choose_gguf(self._id, self._tag, self._names)[0], self._revision)
+            with self._unless_offline():
+                if ADAPTER_FILE not in self._names:
+                    raise ModelError(f"{self._model} has no {ADAPTER_FILE} or GGUF, so it is not an adapter.")
+            check(folder := self._fetch(ADAPTER_FILE, self._revision).parent)
+            for name in [name for name in ADAPTER_WEIGHTS if name in self._names][:1]:
+                self._fetch(name, folder.name)
+            return folder
 
     def gguf_that_fits(self, memory: int) -> str | None:
         """What to pass for the repository's largest quantization that would fit in `memory` bytes."""

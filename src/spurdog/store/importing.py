@@ -16,13 +16,14 @@ from spurdog.core.files import read_object
 from spurdog.core.layouts import PackedModel
 from spurdog.core.pooling import check_modules
 from spurdog.core.spec import ModelSpec
-from spurdog.models import identify
+from spurdog.models import by_architecture, identify
 from spurdog.store import entries
 from spurdog.store.entries import Source
 from spurdog.store.manifest import read_manifest, weights_size
+from spurdog.store.towers import import_tower
 from spurdog.weights import files
 from spurdog.weights.dense import dense_paths
-from spurdog.weights.gguf.files import gguf_files, gguf_models
+from spurdog.weights.gguf.files import gguf_files, gguf_models, mmproj_files
 
 if TYPE_CHECKING:
     from spurdog.weights.gguf.header import Header
@@ -69,7 +70,7 @@ class LoadOptions:
 
 def from_folder(folder: Path, options: LoadOptions) -> Path:
     if (folder / files.ADAPTER_FILE).exists():
-        raise files.adapter_error(folder)
+        raise files.adapter_error(folder, any((folder / name).exists() for name in files.WEIGHT_FILES))
     if not (folder / "config.json").is_file():
         gguf = min(gguf_models(map(str, folder.glob("*.gguf"))).values(), default=None)
         raise ModelError(
@@ -79,6 +80,7 @@ def from_folder(folder: Path, options: LoadOptions) -> Path:
     _, spec = identify(read_object(folder / "config.json"))
     spec = check_modules(folder, spec)
     paths = files.weight_files(folder) + dense_paths(folder, spec) + files.text_files(folder)
+    paths += [folder / name for name in files.PROCESSOR_FILES if (folder / name).is_file()]
     source = Source(str(folder.resolve()), _stamps(paths))
     # Whether the head is tied depends on the weights, so a reference saves reading them at each start.
     return _by_reference(
@@ -88,8 +90,12 @@ def from_folder(folder: Path, options: LoadOptions) -> Path:
 
 def from_gguf_file(path: Path, options: LoadOptions) -> Path:
     paths = gguf_files(path)
-    source = Source(str(paths[0]), _stamps(paths))
-    return _by_reference((source.name, source.version), options, lambda _: _pack_gguf(paths, source, options))
+    beside = (each.name for each in paths[0].parent.glob("*.gguf") if each.is_file())
+    towers = [paths[0].with_name(name) for name in mmproj_files(path.name, beside)]
+    source = Source(str(paths[0]), _stamps(paths + towers))
+    return _by_reference(
+        (source.name, source.version), options, lambda _: _pack_gguf(paths, towers, source, options)
+    )
 
 
 def from_hub(model: str, options: LoadOptions) -> Path:
@@ -109,7 +115,8 @@ def from_hub(model: str, options: LoadOptions) -> Path:
             smaller = None if options.weights else repository.gguf_that_fits(options.memory or 0)
             advised = replace(options, smaller=smaller)
             paths, commit, names = repository.download_gguf(lambda header: _check_gguf(header, advised))
-            return _pack_gguf(paths, Source(name, (commit, names), commit), options)
+            towers = repository.download_mmproj(names[0], commit)
+            return _pack_gguf(paths, towers, Source(name, (commit, names), commit), options)
         folder, spec = repository.download(partial(_check_checkpoint, options))
         return _pack_checkpoint(folder, spec, Source(name, folder.name, folder.name), options)
 
@@ -160,6 +167,7 @@ def _pack_checkpoint(folder: Path, spec: ModelSpec, source: Source, options: Loa
     from spurdog.weights.checkpoint import Checkpoint
     from spurdog.weights.packing import stored_layouts
     from spurdog.weights.tokenizer import import_text_files
+    from spurdog.weights.tower import checkpoint_tower
 
     is_quantized = _check_checkpoint(options, folder, spec)
     checkpoint = Checkpoint(folder)
@@ -167,6 +175,7 @@ def _pack_checkpoint(folder: Path, spec: ModelSpec, source: Source, options: Loa
     def open_source(entry: Path) -> "WeightReader":
         import_text_files(folder, checkpoint.spec, entry)
         files.record_name(source.name, entry)
+        import_tower(entry, model, [partial(checkpoint_tower, folder, model.spec, checkpoint.tensors)])
         return checkpoint
 
     spec = checkpoint.spec
@@ -186,19 +195,28 @@ def _check_gguf(header: "Header", options: LoadOptions) -> tuple["GgufReader", P
     return reader, options.choose_layouts(default), default.weight_format
 
 
-def _pack_gguf(paths: list[Path], source: Source, options: LoadOptions) -> _Imported:
+def _pack_gguf(paths: list[Path], towers: list[Path], source: Source, options: LoadOptions) -> _Imported:
     from spurdog.weights.gguf.header import read_files
     from spurdog.weights.gguf.pooling import with_pooling_files
     from spurdog.weights.gguf.tokenizer import text_files
+    from spurdog.weights.tower import FoundTower, gguf_tower
 
     header = read_files(paths)
     reader, model, default_format = _check_gguf(header, options)
 
+    def find_tower(path: Path) -> FoundTower | None:
+        return gguf_tower(read_files([path]), header, model.spec)
+
     def open_source(entry: Path) -> "WeightReader":
-        for name, content in with_pooling_files(text_files(header), header, model.spec).items():
+        # PEFT's names for the modules follow from the type.
+        config = {"model_type": by_architecture()[header.get("general.architecture", str)].model_types[0]}
+        for name, content in with_pooling_files(
+            text_files(header) | {"config.json": config}, header, model.spec
+        ).items():
             (entry / name).parent.mkdir(exist_ok=True)
             (entry / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
         files.record_name(source.name, entry)
+        import_tower(entry, model, [partial(find_tower, path) for path in towers])
         return reader
 
     return entries.ensure_packed(

@@ -84,12 +84,19 @@ def read_manifest(folder: Path) -> Manifest:
 
 def read_whole(folder: Path) -> Manifest:
     """`read_manifest`, after checking that the files beside it are complete."""
-    manifest, weights = read_manifest(folder), folder / WEIGHTS
-    found, expected = weights.stat().st_size if weights.is_file() else 0, weights_size(manifest.model)
-    if found != expected:
-        raise ModelError(f"{weights} has {found:,} bytes but should have {expected:,}. {_AGAIN}")
+    manifest = read_manifest(folder)
+    if manifest.model.spec.projector:
+        raise ModelError(f"{folder} is a vision tower. Give the folder that it is in.")
+    check_weights(folder, manifest.model)
     text_files(folder)
     return manifest
+
+
+def check_weights(folder: Path, model: PackedModel) -> None:
+    weights = folder / WEIGHTS
+    found, expected = weights.stat().st_size if weights.is_file() else 0, weights_size(model)
+    if found != expected:
+        raise ModelError(f"{weights} has {found:,} bytes but should have {expected:,}. {_AGAIN}")
 
 
 def read_program(folder: Path) -> Program | None:
@@ -111,6 +118,8 @@ def _read_model(folder: Path, fields: Mapping[str, Any]) -> PackedModel:
     spec = replace(spec, layers=tuple(layers[number] for number in order))
     if spec.first_layer:
         raise ValueError("its layers don't start from 0")
+    if spec.lora or spec.images or (not spec.projector and spec != spec.with_images(None)):
+        raise ValueError("it has settings that are chosen at start-up")
     tensors = (tensor.name for matrix in spec.matrices for tensor in matrix.weights)
     names = {tensor: fields["tensor_layouts"].get(tensor, fields["layout"]) for tensor in tensors}
     if unknown := set(names.values()) - LAYOUTS.keys():

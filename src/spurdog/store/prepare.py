@@ -9,13 +9,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from spurdog.compiler.targets import Target, host_targets, target_named
-from spurdog.core.bundle import MANIFEST, PROGRAM, WEIGHTS, Bundle
+from spurdog.core.bundle import IMAGE_PROCESSOR, MANIFEST, PROGRAM, VISION, WEIGHTS, Bundle
 from spurdog.core.errors import ConfigError, ModelError
-from spurdog.core.layouts import check_weight_format
+from spurdog.core.layouts import PackedModel, check_weight_format
 from spurdog.store import cache, importing
 from spurdog.store.importing import LoadOptions
-from spurdog.store.manifest import Manifest, read_whole, write_manifest
+from spurdog.store.manifest import Manifest, read_manifest, read_whole, write_manifest
 from spurdog.store.programs import program_for
+from spurdog.store.towers import read_tower
 from spurdog.weights.files import copy_text_files
 
 _log = logging.getLogger(__name__)
@@ -28,10 +29,13 @@ def prepare(
     *,
     memory: int | None = None,
     kv_cache_dtype: str = "auto",
+    lora: bool = False,
+    images: bool = True,
 ) -> Bundle:
     """Downloads, packs and compiles whatever isn't cached. A user's own folder is never written to.
 
-    Weights of more than `memory` bytes are refused as soon as their size is known.
+    Weights of more than `memory` bytes are refused as soon as their size is known. `lora` and `images`
+    say what the program must take, the latter if the model has a vision tower.
     """
     if weights is not None:
         check_weight_format(weights)
@@ -46,8 +50,18 @@ def prepare(
     options.check(manifest.model)
     _report_widening(manifest)
     target = options.target or _default_target(manifest).with_kv_cache(kv_cache_dtype)
-    program, vmfb = program_for(manifest.model, target, folder)
-    return Bundle(manifest.model, program, vmfb, folder / WEIGHTS, folder)
+    spec, vision = replace(manifest.model.spec, lora=lora), None
+    if images and (tower := read_tower(folder, manifest.model)):
+        assert tower.spec.projector
+        spec = spec.with_images(tower.spec.projector.inputs)
+        # Its keys and values last only for one layer, so fewer bits would save nothing.
+        own = target_named(target.name, to_run=False) if target.kernel_set else target
+        vision = _bundle(tower, own, folder / VISION)
+    return replace(_bundle(replace(manifest.model, spec=spec), target, folder), vision=vision)
+
+
+def _bundle(model: PackedModel, target: Target, folder: Path) -> Bundle:
+    return Bundle(model, *program_for(model, target, folder), folder / WEIGHTS, folder)
 
 
 def prepare_mtp(bundle: Bundle) -> Bundle:
@@ -66,17 +80,24 @@ def export(model: str | Path, out: Path, weights: str | None = None, target: Tar
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
         bundle = prepare(model, weights, target)
         with cache.staged(out, out.with_name(f".{out.name}.{os.getpid()}.partial")) as folder:
-            cache.require_space(folder, bundle.weights.stat().st_size)
-            for path in (bundle.vmfb, bundle.weights):
-                shutil.copyfile(path, folder / path.name)
+            if bundle.vision:
+                (folder / VISION).mkdir()
+                shutil.copyfile(bundle.vision.text / IMAGE_PROCESSOR, folder / VISION / IMAGE_PROCESSOR)
+                _copy(bundle.vision, folder / VISION)
             copy_text_files(bundle.text, folder)
-            pinned = target.name if target else None
-            write_manifest(folder, bundle.model, pinned_target=pinned, program=asdict(bundle.program))
+            _copy(bundle, folder, pinned_target=target.name if target else None)
     except OSError as error:
         raise ModelError(
             f"Can't write {out}: {error.strerror or error}. Make room, or choose another folder."
         ) from error
     return replace(bundle, vmfb=out / PROGRAM, weights=out / WEIGHTS, text=out)
+
+
+def _copy(bundle: Bundle, folder: Path, **fields: object) -> None:
+    cache.require_space(folder, bundle.weights.stat().st_size)
+    for path in (bundle.vmfb, bundle.weights):
+        shutil.copyfile(path, folder / path.name)
+    write_manifest(folder, read_manifest(bundle.text).model, **fields, program=asdict(bundle.program))
 
 
 def _report_widening(manifest: Manifest) -> None:

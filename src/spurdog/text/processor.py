@@ -8,7 +8,7 @@ from typing import Any
 
 from spurdog.core.errors import RequestError
 from spurdog.core.options import flag
-from spurdog.core.text import OutputFormat
+from spurdog.core.text import ImageSlots, OutputFormat
 from spurdog.text.chat.pairs import PairTemplate
 from spurdog.text.chat.prompt import ChatRenderer
 from spurdog.text.chat.template import ChatTemplate
@@ -119,13 +119,19 @@ class TextProcessor:
     def encode_pair(self, template: PairTemplate, instruction: str, query: str, document: str) -> list[int]:
         return template.encode(self._vocabulary, instruction, query, document)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], images: ImageSlots | None = None, /, **options: Any
+    ) -> list[int]:
         """Encodes a conversation, given `TemplateOptions`. Only the template writes control tokens."""
         tools = read_tools(options)
-        return self._renderer(tools).encode(messages, options, tools).ids
+        return self._renderer(tools).encode(messages, options, tools, images=images).ids
 
     def prepare_chat(
-        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], constraint: Constraint | None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        constraint: Constraint | None,
+        images: ImageSlots | None = None,
     ) -> tuple[list[int], OutputFormat]:
         """Returns a conversation's prompt ids and the output format of its replies."""
         tools = read_tools(options)
@@ -133,7 +139,7 @@ class TextProcessor:
         if tools and tools.required and not renderer.has_native_tool_format:
             # A model that wasn't trained on the fallback format tends to repeat its call until max_tokens.
             tools = replace(tools, parallel=tools.parallel and flag(options, "parallel_tool_calls", False))
-        ids, reasoning_mode, open_tags = renderer.encode(messages, options, tools, self.context)
+        ids, reasoning_mode, open_tags = renderer.encode(messages, options, tools, self.context, images)
         tags = open_tags + renderer.reasoning_tags
         # A grammar allows few first tokens, which could push a non-reasoning model into choosing <think>.
         if not (constraint or (tools and tools.needs_grammar)):
@@ -166,6 +172,9 @@ class TextProcessor:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._vocabulary.decode(ids, skip_special_tokens)
+
+    def token_id(self, text: str) -> int | None:
+        return self._vocabulary.id_of(text)
 
     def token_bytes(self, token: int) -> bytes:
         """A token's bytes in mid-sentence, perhaps part of a character. A control token gives its name."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,31 +19,18 @@ from spurdog.weights.dense import dense_paths, with_dense_sources
 from spurdog.weights.files import weight_files
 from spurdog.weights.formats.awq import AwqTensor
 from spurdog.weights.formats.gptq import GptqTensor
-from spurdog.weights.names import locate, unread_keys, with_mtp_sources
+from spurdog.weights.names import PREFIXES, locate, unread_keys, with_mtp_sources
 from spurdog.weights.quantized import AnyTensor, folder_quantization, group_tensors
 from spurdog.weights.reader import Floats, WeightReader
 from spurdog.weights.stored import StoredTensor, stored_tensors
 
 _log = logging.getLogger(__name__)
-# What comes before a module's name depends on the class that the model was saved from.
-_PREFIXES = (
-    "model.",
-    "",
-    "transformer.",
-    "backbone.",
-    "bert.",
-    "roberta.",
-    "mpnet.",
-    "nomic_bert.",
-    "language_model.",
-    "language_model.model.",
-    "model.language_model.",
-)
 _OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # Buffers that older releases saved, vision and audio towers, and the heads that a model was pretrained with.
 _HARMLESS = re.compile(
     r"(inv_freq|cos_cached|sin_cached|\.attn\.bias|masked_bias|position_ids|token_type_ids|_extra_state)$"
     r"|(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+    r"|(^|\.)(vision_model|connector)\."
     r"|(^|\.)(mtp|pooler|cls|lm_head)\."
     r"|^(head\.(dense|norm)\.weight|decoder\.(weight|bias))$"
 )
@@ -97,6 +85,11 @@ class Checkpoint(WeightReader):
     def spec(self) -> ModelSpec:
         return self._spec
 
+    @property
+    def tensors(self) -> Mapping[str, AnyTensor]:
+        """All that its files have."""
+        return self._tensors
+
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> Floats:
         values = super().read(tensor, rows)
         is_offset = tensor.role.endswith("norm") and tensor.role != "gated_norm" and tensor.part == "weight"
@@ -148,7 +141,7 @@ class Checkpoint(WeightReader):
         return super()._is_transposed(tensor)
 
     def _find(self, name: str) -> str | None:
-        return next((prefix + name for prefix in _PREFIXES if prefix + name in self._tensors), None)
+        return next((prefix + name for prefix in PREFIXES if prefix + name in self._tensors), None)
 
     def _find_role(self, role: str) -> str | None:
         modules = self._family.tensors[role]

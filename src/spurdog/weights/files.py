@@ -12,6 +12,8 @@ from spurdog.core.files import read_object, read_optional_object
 from spurdog.core.pooling import POOLING_FILES, QWEN3_RERANKER, is_qwen3_reranker
 
 ADAPTER_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MODELOPT_FILE = "hf_quant_config.json"
 # The first that exists is used, as in transformers.
 WEIGHT_FILES = (
@@ -36,10 +38,18 @@ TEXT_FILES = (
 """Glob patterns. Copied into a bundle, where the checkpoint has them."""
 
 
-def adapter_error(model: object) -> ModelError:
-    return ModelError(
-        f"{model} has {ADAPTER_FILE}, but PEFT adapters such as LoRA are not applied. Merge it with peft's "
-        f"merge_and_unload() and save the result, or use a copy of the folder without {ADAPTER_FILE}."
+class IsAdapterError(ModelError):
+    """What was given as a model is a PEFT adapter."""
+
+
+def adapter_error(model: object, has_weights: bool) -> ModelError:
+    if has_weights:
+        return ModelError(
+            f"{model} has both a model's weights and {ADAPTER_FILE}, so it is unclear whether the adapter "
+            f"has been merged. If it has, use a copy without {ADAPTER_FILE}. Otherwise keep the two apart."
+        )
+    return IsAdapterError(
+        f"{model} is a LoRA adapter, not a whole model. Use its base here, and serve that with --lora."
     )
 
 

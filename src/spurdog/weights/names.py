@@ -1,6 +1,6 @@
 """Finds a spec's tensors in a file, by a table like `Family.tensors`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,21 @@ from spurdog.core.spec import Branch, ModelSpec, Parallel
 from spurdog.models.common.family import Mtp, Source, Sources
 
 _EXPERT = "{expert}"
+# What comes before a module's name depends on the class that the model was saved from.
+PREFIXES = (
+    "model.",
+    "",
+    "transformer.",
+    "backbone.",
+    "bert.",
+    "roberta.",
+    "mpnet.",
+    "nomic_bert.",
+    "language_model.",
+    "language_model.model.",
+    "model.language_model.",
+    "model.text_model.",
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +48,13 @@ class Place:
         return self.names[rows.start // file_rows], part * self.stride + self.start + row
 
 
-def locate(sources: Sources, spec: ModelSpec, exists: Callable[[str], bool]) -> dict[Tensor, Place]:
-    """A tensor that the file lacks gets the first of its names."""
+def locate(
+    sources: Sources, spec: ModelSpec, exists: Callable[[str], bool], tensors: Iterable[Tensor] | None = None
+) -> dict[Tensor, Place]:
+    """By default, all the spec's. A tensor that the file lacks gets the first of its names."""
     order, last = {role: number for number, role in enumerate(sources)}, len(spec.layers) - 1
     stacks: dict[str, dict[Tensor, Source]] = {}
-    for tensor in sorted(spec.tensors, key=lambda tensor: order[tensor.role]):
+    for tensor in sorted(spec.tensors if tensors is None else tensors, key=lambda tensor: order[tensor.role]):
         listed, layer = sources.get(tensor.name, sources[tensor.role]), tensor.layer or 0
         options = []
         for source in _options(listed):

@@ -21,7 +21,7 @@ _STEPS = 1024
 
 
 @functools.cache
-def _hadamard() -> Floats:
+def hadamard_matrix() -> Floats:
     matrix = np.ones((1, 1), np.float32)
     while len(matrix) < GROUP:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
@@ -72,7 +72,7 @@ def _rotate(weights: Floats) -> Floats:
     # In products so small that BLAS starts no threads of its own beside ours.
     batch, columns = math.gcd(count, 128), np.empty((GROUP, count), np.float32)
     inputs, outputs = weights.reshape(-1, batch, GROUP), columns.reshape(GROUP, -1, batch)
-    np.matmul(_hadamard(), inputs.transpose(0, 2, 1), out=outputs.transpose(1, 0, 2))
+    np.matmul(hadamard_matrix(), inputs.transpose(0, 2, 1), out=outputs.transpose(1, 0, 2))
     return columns
 
 

@@ -48,6 +48,10 @@ class Stored(Protocol):
     def quantized(self, rows: slice) -> Quantized: ...
 
 
+class FloatReader(Protocol):
+    def read(self, tensor: Tensor, rows: slice = ...) -> Floats: ...
+
+
 class WeightReader(ABC):
     """Several threads read at once, each within one matrix of a stack.
 

@@ -1,4 +1,4 @@
-"""A module with one public function, which dispatches kernels over buffers that its caller owns."""
+"""A module of public functions, which dispatch kernels over buffers that its caller owns."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ _NONE: Mapping[str, str] = MappingProxyType({})
 
 
 class Module(Block):
-    """The function takes its buffers, then its sizes as i32, and updates the buffers in place."""
+    """Each function takes its buffers, then its sizes as i32, and updates the buffers in place."""
 
     def __init__(
         self,
@@ -24,12 +24,24 @@ class Module(Block):
     ) -> None:
         """`parameters` has the size in bytes of each that the archive holds under `scope`."""
         super().__init__()
-        self._function, self._scope, self._parameters = function, scope, parameters or {}
+        self._scope, self._parameters = scope, parameters or {}
+        self._buffer_names, self._size_names = buffers, sizes
         self._symbols: dict[Kernel, str] = {}
         self._executables: dict[str, tuple[str, Kernel]] = {}
         """By their text, so that equal kernels are compiled once and unequal ones never share a symbol."""
         self._variants: Counter[str] = Counter()
         self._globals: dict[str, str] = {}
+        self._finished: list[str] = []
+        self._start(function)
+
+    def next_function(self, function: str) -> None:
+        """No value of the last one may be used after this."""
+        self._finished.append(self._function_text())
+        super().__init__()
+        self._start(function)
+
+    def _start(self, function: str) -> None:
+        self._function, buffers, sizes = function, self._buffer_names, self._size_names
         self._latest = {name: f"%{name}" for name in buffers}
         zero = self.lift(0).name
         self._lengths = {name: self.op(f"tensor.dim %{name}, {zero} : {_BUFFER}", INDEX) for name in buffers}
@@ -64,20 +76,22 @@ class Module(Block):
         self._latest |= {name: f"{result}#{number}" for number, name in enumerate(buffers)}
 
     def text(self) -> str:
+        kernels = (kernel.executable(symbol) for symbol, kernel in self._executables.values())
+        return "\n".join([*kernels, *self._globals.values(), *self._finished, self._function_text()])
+
+    def _function_text(self) -> str:
+        used = {name: value for name, value in self._latest.items() if value != f"%{name}"}
         # A buffer that isn't returned as its own output is silently copied, and the writes are lost.
-        arguments = [
-            f"%{name}: {_BUFFER} {{iree.abi.output = {n} : index}}" for n, name in enumerate(self._latest)
-        ]
+        outputs = {name: f" {{iree.abi.output = {n} : index}}" for n, name in enumerate(used)}
+        arguments = [f"%{name}: {_BUFFER}{outputs.get(name, '')}" for name in self._latest]
         arguments += [f"%{name}: i32" for name in self.sizes]
-        results = ", ".join([_BUFFER] * len(self._latest))
+        results = ", ".join([_BUFFER] * len(used))
         return "\n".join(
             [
-                *(kernel.executable(symbol) for symbol, kernel in self._executables.values()),
-                *self._globals.values(),
                 f"util.func public @{self._function}({', '.join(arguments)}) -> ({results}) {{",
                 *self.prologue,
                 *self.lines,
-                f"util.return {', '.join(self._latest.values())} : {results}",
+                f"util.return {', '.join(used.values())} : {results}",
                 "}\n",
             ]
         )

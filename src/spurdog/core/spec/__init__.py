@@ -20,6 +20,7 @@ from spurdog.core.spec.model import (
 from spurdog.core.spec.norm import Norm
 from spurdog.core.spec.pooler import Dense, DenseActivation, Pooler, PoolingMode
 from spurdog.core.spec.recurrent import Conv, GatedDeltaNet, Mamba2, Recurrent, ShortConv
+from spurdog.core.spec.vision import ImageInputs, Projector
 
 __all__ = [
     "Activation",
@@ -34,6 +35,7 @@ __all__ = [
     "Embedding",
     "Experts",
     "GatedDeltaNet",
+    "ImageInputs",
     "LatentAttention",
     "Layer",
     "LmHead",
@@ -46,6 +48,7 @@ __all__ = [
     "PerLayerInput",
     "Pooler",
     "PoolingMode",
+    "Projector",
     "QkNorm",
     "QueryScale",
     "Recurrent",

@@ -28,11 +28,15 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     """LongRoPE's. They are used instead, at every position, if the context limit is over `long_after`."""
     long_after: int = 0
+    axes: tuple[int, ...] = ()
+    """With multimodal RoPE: which of a row's three positions each frequency takes."""
 
     def __post_init__(self) -> None:
         check_positive(self, "attention_factor")
         if len(self.long_frequencies) not in (0, len(self.frequencies)):
             raise ValueError("RoPE's two lists of frequencies differ in length")
+        if len(self.axes) not in (0, len(self.frequencies)) or not set(self.axes) <= {0, 1, 2}:
+            raise ValueError("RoPE's axes don't suit its frequencies")
 
     def disabled(self) -> "Rope":
         """For a layer with no position embedding (NoPE). It can then share its neighbours' kernels."""
@@ -117,6 +121,8 @@ class Attention:
     latent_dim: int | None = None
     """Set in what `LatentAttention` runs. A key is also its value, and the result has only this many
     dimensions: those at the end of each half of the head."""
+    image_blocks: bool = False
+    """Whether an image's tokens all see each other, as far back as the window allows."""
     kind: Literal["attention"] = "attention"
 
     def __post_init__(self) -> None:

@@ -12,6 +12,9 @@ from spurdog.core.spec.mlp import Experts, Mlp, PerLayerInput
 from spurdog.core.spec.norm import Norm
 from spurdog.core.spec.pooler import Pooler
 from spurdog.core.spec.recurrent import Recurrent
+from spurdog.core.spec.vision import ImageInputs, Projector
+
+_CLIPPED_ROLES = ("qkv", "output", "gate_up", "down")
 
 
 @dataclass(frozen=True)
@@ -128,12 +131,15 @@ class ModelSpec:
     max_context: int
     layers: tuple[Layer, ...]
     final_norm: Norm
-    head: LmHead | Pooler = LmHead()
+    head: LmHead | Pooler | Projector = LmHead()
     embedding: Embedding = Embedding()
     has_mtp: bool = False
     """Whether the weights end with a layer for multi-token prediction, which `mtp` describes."""
     first_layer: int = 0
     """The number of its first layer. It is set only in another model's `mtp`."""
+    lora: bool = False
+    """Whether its program takes LoRA adapters. This and `images` are set at start-up, and never stored."""
+    images: ImageInputs | None = None
 
     def __post_init__(self) -> None:
         check_positive(self, "vocab_size", "hidden_size", "max_context")
@@ -145,6 +151,8 @@ class ModelSpec:
             raise ValueError("no layer has attention")
         if self.has_mtp and (self.is_encoder or self.embedding != Embedding() or not self._mtp_layer()):
             raise ValueError("it has no place for multi-token prediction")
+        if self.projector and not all(0 <= layer < len(self.layers) for layer in self.projector.deepstack):
+            raise ValueError("DeepStack takes a layer that the tower lacks")
         size = self.embedding.per_layer and self.embedding.per_layer.size
         for layer, branch in self.branches:
             if isinstance(branch, PerLayerInput) and branch.size != size:
@@ -172,6 +180,52 @@ class ModelSpec:
         return isinstance(self.head, Pooler)
 
     @property
+    def projector(self) -> Projector | None:
+        """Only a vision tower has one."""
+        return self.head if isinstance(self.head, Projector) else None
+
+    @property
+    def has_extras(self) -> bool:
+        return bool(self.lora or self.embedding_width)
+
+    @property
+    def embedding_width(self) -> int:
+        """Of a row of "embeddings". A tower's is a position embedding and a patch, or else merged patches."""
+        hidden = Axis(self.hidden_size).padded
+        if head := self.projector:
+            return max(
+                hidden + Axis(head.patch_values).padded, Axis(head.merged_size(self.hidden_size)).padded
+            )
+        return hidden * (1 + self.images.deepstack_layers) if self.images else 0
+
+    def with_images(self, images: ImageInputs | None) -> "ModelSpec":
+        own = images or ImageInputs()
+
+        def changed(branch: Branch) -> Branch:
+            if not isinstance(branch, Attention):
+                return branch
+            rope = branch.rope and replace(branch.rope, axes=own.rope_axes(branch.rotary_pairs))
+            blocks = own.bidirectional in ("all", "sliding" if branch.sliding_window else "all")
+            return replace(branch, rope=rope, image_blocks=blocks)
+
+        return replace(self.map_branches(changed), images=images)
+
+    def is_clipped(self, matrix: Matrix) -> bool:
+        """Then its segments are multiplied, and stored, one by one."""
+        return bool(self.projector and self.projector.clipped) and matrix.role in _CLIPPED_ROLES
+
+    @cached_property
+    def lora_matrices(self) -> dict[Matrix, int]:
+        """Those that an adapter may change, each with the number of its entry. Experts are not among them."""
+        matrices = (
+            matrix
+            for matrix in (self.active_shares if self.lora else ())
+            if matrix.layer is not None
+            and not (matrix.precise or matrix.per_head or matrix.role.startswith("expert_"))
+        )
+        return {matrix: number for number, matrix in enumerate(matrices)}
+
+    @property
     def is_reranker(self) -> bool:
         return isinstance(self.head, Pooler) and (self.head.classifier or self.head.scores)
 
@@ -196,7 +250,9 @@ class ModelSpec:
         """
         if not self.has_mtp:
             return None
-        return replace(self, layers=(self._mtp_layer(),), has_mtp=False, first_layer=len(self.layers))
+        text = self.with_images(None)  # A draft needs neither adapters nor images.
+        layers, first = (text._mtp_layer(),), len(self.layers)
+        return replace(text, layers=layers, has_mtp=False, first_layer=first, lora=False)
 
     def _mtp_layer(self) -> Layer:
         """The last attention and the last MLP or experts."""
@@ -290,6 +346,8 @@ class ModelSpec:
     @cached_property
     def parameters(self) -> list[Parameter]:
         size = self.hidden_size
+        if self.projector:
+            return [*self._tower_parameters(), *self.projector.parameters(size, self.final_norm)]
         found: list[Parameter] = [self.embedding_matrix]
         if self.embedding.learned_positions:
             found.append(FloatParameter.of("positions", None, (self.max_context, size)))
@@ -313,6 +371,14 @@ class ModelSpec:
             found.append(self.head_matrix)
         found += self.mtp.parameters if self.mtp else []
         return list(dict.fromkeys(found))  # Layers may share one.
+
+    def _tower_parameters(self) -> Iterator[Parameter]:
+        for layer, block in self.blocks:
+            for parameter in block.parameters(layer, self.hidden_size):
+                if isinstance(parameter, Matrix) and self.is_clipped(parameter):
+                    yield from (each for part in parameter.unfused() for each in (part, part.bounds))
+                else:
+                    yield parameter
 
     @cached_property
     def matrices(self) -> list[Matrix]:

@@ -28,6 +28,7 @@ from spurdog.core.step import (
     StepBatch,
     StepResult,
 )
+from spurdog.runtime.adapters import AdapterPool
 from spurdog.runtime.bundles import capabilities_of, cost_model_of, loading_error
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.pooler import HostPooler
@@ -35,6 +36,7 @@ from spurdog.runtime.recorded import sampling
 from spurdog.runtime.recorded.plan import Planner
 from spurdog.runtime.recorded.queue import CommandQueue, HostBuffer
 from spurdog.runtime.recorded.weights import upload_weights
+from spurdog.runtime.row_inputs import embeddings_bytes, row_inputs
 
 _FIRST_REQUEST_WORDS = 2**16
 _LEAST_BYTES = 256
@@ -61,6 +63,7 @@ def _workspace(bundle: Bundle, planner: Planner) -> dict[str, int]:
         "logits": 4 * outputs * program.logits_words,
         "scratch": outputs * program.recording.scratch_bytes,
         "results": 4 * outputs * sampling.MAX_RESULT_WORDS,
+        "embeddings": embeddings_bytes(bundle.model.spec, planner.max_rows),
         "plan": 4 * planner.max_words,
     }
 
@@ -76,6 +79,7 @@ class RecordedExecutor:
         groups: Sequence[KvCacheGroup],
         max_context: int,
         state_slots: int = 0,
+        adapters: AdapterPool | None = None,
     ) -> None:
         spec, program = bundle.model.spec, bundle.program.interface
         assert program.recording
@@ -90,6 +94,8 @@ class RecordedExecutor:
         pools["states"] = limits.state_slots * program.state_bytes
         sizes = {"weights": weight_offsets(bundle.model)["end"], **_workspace(bundle, self._planner), **pools}
         self._buffers = {name: device.allocate(max(size, _LEAST_BYTES)) for name, size in sizes.items()}
+        self._adapters = adapters
+        self._buffers["adapters"] = adapters.buffer if adapters else self._buffers["plan"]
         self.pools = [self._buffers[name] for name, size in pools.items() if size]
         self._host: dict[object, HostBuffer] = {}
         self._unchecked: list[Future[Any]] = []
@@ -109,7 +115,11 @@ class RecordedExecutor:
         # The step before may not have uploaded its plan yet, so they take turns with two buffers.
         self._steps += 1
         slot, started = self._steps % 2, time.perf_counter()
-        counts = self._planner.write(batch.spans, self._host[slot].words)
+        inputs = row_inputs(batch.spans, self._spec)
+        counts = self._planner.write(batch.spans, self._host[slot].words, inputs)
+        if inputs and inputs.embeddings:
+            self._wait()  # The step before may be reading its own.
+            inputs.write_embeddings(self._buffers["embeddings"])
         return _Step(self, batch, started, self._post(partial(self._forward, batch, slot, counts)))
 
     def logits(self, batch: StepBatch) -> NDArray[np.float32]:
@@ -132,6 +142,8 @@ class RecordedExecutor:
         if hasattr(self, "_queue"):
             with suppress(ClosedError, RuntimeError, ValueError):
                 self._device.submit(lambda: self._queue.wait()).result()
+        if self._adapters:
+            self._adapters.close()
         self._device.release(
             [self.__dict__.pop(name, None) for name in ("_buffers", "pools", "_host", "_queue")]
         )
@@ -182,6 +194,9 @@ class RecordedExecutor:
         return [buffers[name].buffer for name in buffer_names(len(self._program.page_bytes))]
 
     def _forward(self, batch: StepBatch, slot: int, counts: dict[str, int]) -> int:
+        if self._adapters and self._adapters.buffer is not self._buffers["adapters"]:
+            self._queue.forget()
+            self._buffers["adapters"] = self._adapters.buffer
         pools = [pool.buffer for pool in self.pools]
         self._queue.copy_pages(batch.copies, pools, self._program.page_bytes)
         return self._queue.run(

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from spurdog.core.bundle import ProgramInterface
+from spurdog.core.bundle import Extra, ProgramInterface
 from spurdog.core.recording import ITEM_WORDS, forward_counts, plan_offsets, power_of_two, row_words
 from spurdog.core.step import Capabilities, Span
+from spurdog.runtime.row_inputs import RowInputs
 
 Ints = NDArray[np.int32]
 _LEAST_WORDS = 1024
@@ -43,7 +44,7 @@ class Planner:
             _LEAST_WORDS, power_of_two(plan_offsets(counts, len(windows))["tables"] + tables)
         )
 
-    def write(self, spans: Sequence[Span], plan: Ints) -> dict[str, int]:
+    def write(self, spans: Sequence[Span], plan: Ints, inputs: RowInputs | None = None) -> dict[str, int]:
         """Gives the padded counts."""
         starts, lengths = _ints([span.start for span in spans]), _ints([len(span.tokens) for span in spans])
         requests = _ints([len(span.requests) for span in spans])
@@ -60,6 +61,8 @@ class Planner:
         rows = parts["rows"] = np.full((padded(len(span_of)), row_words(groups)), -1, np.int32)
         rows[:, :2], real = 0, rows[: len(span_of)]
         real[:, 0], real[:, 1] = _ints([token for span in spans for token in span.tokens]), positions
+        if inputs:
+            real[:, 0], parts["extras"] = inputs.tokens(real[:, 0]), inputs.extras
         if self._has_state:
             slots = _ints([slot for span in spans for slot in span.states[1:]])
             # A slot keeps only the last state that is written to it.
@@ -71,10 +74,12 @@ class Planner:
         counts = dict.fromkeys(forward_counts(groups), 0)
         counts |= {
             "rows": len(rows),
+            "extras": len(rows) if inputs else 0,
             "outputs": padded(len(asking)),
             "spans": power_of_two(len(spans)) * self._has_state,
         }
-        pages = -(-ends // self._page)
+        seen = inputs.extras[firsts + lengths - 1, Extra.VISIBLE_END] if inputs else ends
+        pages = -(-seen // self._page)
         tables = self._page_tables(spans, (4 * pages).tolist())
         for group in range(groups):
             table_at = group * (len(tables) // groups) + pages.cumsum() - pages

@@ -50,6 +50,11 @@ class CommandQueue:
         self._recordings.move_to_end(key)
         return self._execute(self._recordings[key])
 
+    def forget(self) -> None:
+        """Drops the recordings, which keep their buffers alive."""
+        self.wait()
+        self._recordings.clear()
+
     def copy_pages(self, copies: Sequence[PageCopy], pools: Sequence[Any], sizes: Sequence[int]) -> None:
         for group, source, target in copies:
             commands, size = rt.HalCommandBuffer(self._hal), sizes[group]

@@ -59,9 +59,8 @@ def upload_weights(model: PackedModel, path: Path, context: int, target: Buffer)
     for rope, name in rope_names(model.spec).items():
         is_long = rope.long_frequencies and context > rope.long_after
         turns = [each / math.tau for each in (rope.long_frequencies if is_long else rope.frequencies)]
-        target.write(
-            targets[name], np.array([int(each * 2**64) % 2**64 for each in turns], np.uint64).view(np.uint8)
-        )
+        words = [*(int(each * 2**64) % 2**64 for each in turns), *rope.axes]
+        target.write(targets[name], np.array(words, np.uint64).view(np.uint8))
 
 
 def _pieces(model: PackedModel) -> Iterator[_Piece]:

@@ -19,14 +19,17 @@ class OpenAPISchema:
 
     def of(
         self,
-        reply: type,
+        reply: type | None,
         *,
         request: type | None = None,
         event: type | None = None,
         error: type | None = None,
     ) -> dict[str, Any]:
-        """Returns the keyword arguments that document a route, for FastAPI's decorator."""
-        content = {"application/json": self._schema(reply)}
+        """Returns the keyword arguments that document a route, for FastAPI's decorator.
+
+        With no `reply`, that is plain text.
+        """
+        content = {"application/json": self._schema(reply)} if reply else {"text/plain": {}}
         if event is not None:
             content["text/event-stream"] = self._schema(event)
         error_response = {

@@ -19,19 +19,33 @@ from spurdog.server.http.writing import LargeJsonResponse
 class Service:
     def __init__(self, models: LLM | Sequence[LLM] | Mapping[str, LLM], timeout: float | None) -> None:
         self.llms = _named(models)
+        if taken := next(
+            (llm.name for llm in self.llms if any(llm.name in each.loras for each in self.llms)), None
+        ):
+            raise ConfigError(f"A model and an adapter are both named {taken!r}. Rename one.")
         self.tracker = RequestTracker(timeout)
         self._threads = RequestThreads()
 
+    @property
+    def names(self) -> list[str]:
+        return [name for llm in self.llms for name in (llm.name, *llm.loras)]
+
     def find(self, name: object) -> LLM:
-        """The model that a request names, or the first if it names none. A single model matches any name."""
-        if len(self.llms) == 1 or name in (None, ""):
+        """The model or adapter that a request names, or the first model if it names none.
+
+        A single model matches any name, unless it takes adapters: a mistyped one must not get the base.
+        """
+        if name in (None, "") or (len(self.llms) == 1 and not self.llms[0].info.takes_loras):
             return self.llms[0]
         for llm in self.llms:
             if llm.name == name:
                 return llm
+        for llm in self.llms:
+            if isinstance(name, str) and name in llm.loras:
+                return llm.with_lora(name)
         if not isinstance(name, str):
             raise APIError(400, f"model must be a string, not {type(name).__name__}.", param="model")
-        names = ", ".join(llm.name for llm in self.llms)
+        names = ", ".join(self.names)
         message = f"There is no model named {name[:200]!r}. This server has: {names}."
         raise APIError(404, message, code="model_not_found", param="model")
 
@@ -39,16 +53,15 @@ class Service:
         """The response of a route that generates."""
         return RequestHandler(self.find, self.tracker, self._threads, adapter_class)
 
-    async def handle_tokenization(
-        self, request: Request, work: Callable[[LLM, dict[str, Any]], object]
-    ) -> Response:
-        """The response of a route that needs only the tokenizer. `work` runs off the event loop."""
+    async def handle_call(self, request: Request, work: Callable[[LLM, dict[str, Any]], object]) -> Response:
+        """The response of a route that doesn't generate. `work` runs off the event loop."""
 
         def respond(body: bytes) -> Response:
             fields = parse_object(body)
             llm = self.find(fields.get("model"))
             add_log_fields(request.scope, model=llm.name)
-            return LargeJsonResponse(work(llm, fields))
+            result = work(llm, fields)
+            return result if isinstance(result, Response) else LargeJsonResponse(result)
 
         self.tracker.check_accepting()
         try:

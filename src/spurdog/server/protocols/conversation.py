@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+Part = str | dict[str, Any]
+"""Text, or an `image_part`."""
+
 
 class Conversation:
     """Consecutive pieces with one role become one message, since many templates need roles to alternate."""
@@ -10,8 +13,8 @@ class Conversation:
     def __init__(self) -> None:
         self._messages: list[dict[str, Any]] = []
 
-    def add_text(self, role: str, texts: Iterable[str]) -> None:
-        self._turn(role)["content"] += _parts(texts)
+    def add_content(self, role: str, parts: Iterable[Part]) -> None:
+        self._turn(role)["content"] += _parts(parts)
 
     def add_reasoning(self, texts: Iterable[str]) -> None:
         self._turn("assistant").setdefault("reasoning_content", []).extend(texts)
@@ -20,8 +23,8 @@ class Conversation:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def add_tool_result(self, call_id: str, texts: Iterable[str]) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
+    def add_tool_result(self, call_id: str, parts: Iterable[Part]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(parts)})
 
     def messages(self) -> list[dict[str, Any]]:
         return [
@@ -40,5 +43,9 @@ def function_tool(name: str, **fields: object) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, **given}}
 
 
-def _parts(texts: Iterable[str]) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
+def image_part(url: str, detail: str | None = None) -> Part:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def _parts(parts: Iterable[Part]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]

@@ -3,10 +3,12 @@
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from spurdog.core.errors import RequestError
+from spurdog.core.text import ImageSlots
 from spurdog.text.chat.repairs import MILDEST_FIRST, Chat, Repair, as_transcript, content_as_parts, repaired
 from spurdog.text.chat.template import ChatTemplate, TemplateRefusedError
 from spurdog.text.parsing.tool_calls.format import Message
@@ -25,6 +27,7 @@ class HistoryRenderer:
         # A list of parts breaks most templates, so it is tried only on those that turn out to need it.
         probe = Chat([{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")])
         needs_parts = not self._shows_whole(probe) and self._shows_whole(content_as_parts(probe))
+        self._takes_parts = self._shows_parts(content_as_parts(probe))
         self._repairs = (content_as_parts, *MILDEST_FIRST) if needs_parts else MILDEST_FIRST
 
     def _shows_whole(self, chat: Chat) -> bool:
@@ -33,6 +36,10 @@ class HistoryRenderer:
             return self._is_whole(chat, {})
         except RequestError:
             return False
+
+    def _shows_parts(self, chat: Chat) -> bool:
+        """A template that expects text may print the list itself."""
+        return self._shows_whole(chat) and "'text'" not in self.render(chat, {})
 
     def render_whole(self, chat: Chat, variables: Mapping[str, Any]) -> Rendering:
         """Adds repairs until the conversation renders whole, then takes back those that weren't needed."""
@@ -99,10 +106,31 @@ class HistoryRenderer:
             return True  # It took the real texts and refuses these, so it does read them.
 
     def _render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
-        messages = chat.messages
+        variables, messages, images = {**variables, "tools": chat.tools}, chat.messages, chat.images
+        count = sum(each["content"].count(images.marker) for each in messages) if images else 0
+        if images and (count or (images.wants_parts and self._takes_parts)):
+            with suppress(TemplateRefusedError):
+                text = self._template.render(
+                    [_with_image_parts(each, images, chat) for each in messages], variables
+                )
+                if text.count(images.placeholder) == count:
+                    return text
+            # The template takes no image parts, at least in these roles.
+            messages = [
+                {**each, "content": each["content"].replace(images.marker, images.inline)}
+                for each in messages
+            ]
         if chat.content_as_parts:
             messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        return self._template.render(messages, {**variables, "tools": chat.tools})
+        return self._template.render(messages, variables)
+
+
+def _with_image_parts(message: Message, images: ImageSlots, chat: Chat) -> Message:
+    texts = message["content"].split(images.marker)
+    if len(texts) == 1 and not (chat.content_as_parts or images.wants_parts):
+        return message
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return {**message, "content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 class _Labels:

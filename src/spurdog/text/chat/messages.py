@@ -5,19 +5,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spurdog.core.errors import RequestError
+from spurdog.core.text import ImageSlots
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_IMAGE_TYPES = ("image_url", "image", "image_pil")
 _MAX_ARGUMENT_DEPTH = 256
 
 
-def normalize(messages: Any, *, keep_developer: bool) -> list[dict[str, Any]]:
-    """Returns copies in which content is one string and a call's arguments are an object, if they parse."""
+def normalize(
+    messages: Any, *, keep_developer: bool, images: ImageSlots | None = None
+) -> list[dict[str, Any]]:
+    """Returns copies in which content is one string and a call's arguments are an object, if they parse.
+
+    An image becomes the marker of `images`.
+    """
     if not _is_list(messages) or not messages:
         raise _invalid("messages", "must be a list of at least one message")
-    return [_message(message, f"messages[{i}]", keep_developer) for i, message in enumerate(messages)]
+    return [_message(message, f"messages[{i}]", keep_developer, images) for i, message in enumerate(messages)]
 
 
-def _message(message: object, where: str, keep_developer: bool) -> dict[str, Any]:
+def _message(message: object, where: str, keep_developer: bool, images: ImageSlots | None) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise _invalid(where, "must be an object with a role and content")
     # Clients send null for an absent field, but templates test whether the key exists.
@@ -41,24 +48,38 @@ def _message(message: object, where: str, keep_developer: bool) -> dict[str, Any
         clean["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
     if "content" not in clean and role != "assistant":
         raise _invalid(f"{where}.content", "is required")
-    clean["content"] = _content(clean.get("content", ""), f"{where}.content")
+    clean["content"] = _content(clean.get("content", ""), f"{where}.content", images)
     return clean
 
 
-def _content(content: Any, where: str) -> str:
+def _content(content: Any, where: str, images: ImageSlots | None) -> str:
     if isinstance(content, str):
         return content
     if not _is_list(content):
-        raise _invalid(where, "must be text or a list of text parts")
-    return "\n".join(_part(part, f"{where}[{i}]") for i, part in enumerate(content))
+        raise _invalid(where, "must be text or a list of parts")
+    runs: list[list[str]] = [[]]
+    for number, part in enumerate(content):
+        if not isinstance(part, Mapping) or part.get("type") not in _IMAGE_TYPES:
+            runs[-1].append(_text(part, f"{where}[{number}]", bool(images)))
+        elif images:
+            images.add(part, f"{where}[{number}]")
+            runs.append([])
+        else:
+            raise _invalid(
+                f"{where}[{number}]",
+                "is an image, but this model takes only text. Leave it out, or use a vision model",
+            )
+    return (images.marker if images else "").join(map("\n".join, runs))
 
 
-def _part(part: object, where: str) -> str:
+def _text(part: object, where: str, takes_images: bool) -> str:
     if not isinstance(part, Mapping):
         raise _invalid(where, 'must be an object such as {"type": "text", "text": "Hello"}')
     kind = part.get("type")
     if kind not in ("text", "refusal"):
-        raise _invalid(where, f"has type {kind!r:.40}, but this model takes only text parts")
+        raise _invalid(
+            where, f"has type {kind!r:.40}, but this model takes only text{' and image' * takes_images} parts"
+        )
     text = part.get(kind)
     if not isinstance(text, str):
         raise _invalid(f"{where}.{kind}", "must be text")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from spurdog.core.errors import RequestError
 from spurdog.core.options import flag
+from spurdog.core.text import ImageSlots
 from spurdog.text.chat.effort import EffortVariables
 from spurdog.text.chat.escaping import ControlTokenEscaper, SpliceEscaper
 from spurdog.text.chat.history import HistoryRenderer, Rendering
@@ -68,7 +69,12 @@ class ChatRenderer:
         return listed | {token for token in ends if token is not None}
 
     def encode(
-        self, messages: Any, options: Mapping[str, Any], tools: Tools | None, context: int | None = None
+        self,
+        messages: Any,
+        options: Mapping[str, Any],
+        tools: Tools | None,
+        context: int | None = None,
+        images: ImageSlots | None = None,
     ) -> ChatPrompt:
         """With `context`, a conversation that is far longer is refused early."""
         continuing = flag(options, "continue_final_message", False)
@@ -82,11 +88,16 @@ class ChatRenderer:
         trusted = flag(options, "allow_control_tokens", False)
         escaper = ControlTokenEscaper(_MATCH_NOTHING if trusted else self._escaped)
         try:
-            turns = normalize(messages, keep_developer=self._template.mentions("developer"))
+            turns = normalize(messages, keep_developer=self._template.mentions("developer"), images=images)
             # The assistant's turns aren't counted yet, since templates drop the reasoning in them.
             said = "".join([turn["content"] for turn in turns if turn["role"] != "assistant"])
             check_length(self._vocabulary, said, context, "messages")
-            given = Chat(self.call_format.history(turns), tools.definitions if tools else None, continuing)
+            given = Chat(
+                self.call_format.history(turns),
+                tools.definitions if tools else None,
+                continuing,
+                images=images,
+            )
             variables = {
                 **self._effort.added_to(
                     _variables(options.get("chat_template_kwargs")), options.get("reasoning_effort")
@@ -99,6 +110,7 @@ class ChatRenderer:
             check_length(self._vocabulary, escaper.unescape(text), context, "messages")
             if not trusted and (unspliced := self._without_splices(rendering, given, variables)):
                 text, escaper = unspliced
+            text = images.expand(text) if images else text
             if escaper.used:
                 ids = self._vocabulary.encode_mixed(text, escaper.unescape)
             else:  # The template writes BOS if the model wants one.
@@ -130,7 +142,7 @@ class ChatRenderer:
             turns, tools = with_tools, None
         elif tools and not self._renders_tools:
             turns, tools = fallback.with_tools(turns, tools, self._has_system, call_format), None
-        return Chat(turns, tools, chat.continuing, call_format=call_format)
+        return Chat(turns, tools, chat.continuing, call_format=call_format, images=chat.images)
 
     def _without_splices(
         self, rendering: Rendering, given: Chat, variables: Mapping[str, Any]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from spurdog.core.text import ImageSlots
 from spurdog.text.parsing.tool_calls import fallback
 from spurdog.text.parsing.tool_calls.format import Message, ToolCallFormat
 from spurdog.text.parsing.tool_calls.hermes import Hermes
@@ -24,6 +25,7 @@ class Chat:
     content_as_parts: bool = False
     call_format: ToolCallFormat = field(default_factory=Hermes)
     """For tools and calls that have to be written as text."""
+    images: ImageSlots | None = None
 
 
 Repair = Callable[[Chat], Chat]

@@ -9,6 +9,7 @@ from spurdog.core.errors import ModelError
 
 _log = logging.getLogger(__name__)
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_MMPROJ_FORMATS = ("f16", "bf16", "f32", "q8_0")
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # Those whose tensors keep their size, give or take a tenth. Smaller ones are widened, so they save nothing.
 _KEPT_TAG = re.compile(
@@ -36,11 +37,30 @@ def gguf_files(path: Path) -> list[Path]:
 
 def gguf_models(names: Iterable[str], *, or_side_files: bool = False) -> dict[str, str]:
     """Each model's first file, by the name that it would have if it were whole."""
-    ggufs = [name for name in names if name.endswith(".gguf") and "mmproj" not in Path(name).name.lower()]
+    ggufs = [name for name in names if name.endswith(".gguf") and not _is_mmproj(name)]
     models = [name for name in ggufs if not _SIDE_FILE.search(Path(name).name)]
     firsts = {gguf_parts(name)[0] for name in models or (ggufs if or_side_files else ())}
     # Where a model is there both whole and split, the whole one comes last and wins.
     return {_PART.sub(".gguf", name): name for name in sorted(firsts)}
+
+
+def mmproj_files(model: str, names: Iterable[str]) -> list[str]:
+    """The vision towers among `names`, those named most like the model first, and then by format."""
+
+    def rank(name: str) -> tuple[int, int, str]:
+        own = _words(name)
+        quality = next((n for n, each in enumerate(_MMPROJ_FORMATS) if each in own), len(_MMPROJ_FORMATS))
+        return -len((own - set(_MMPROJ_FORMATS)) & _words(model)), quality, name
+
+    return sorted(filter(_is_mmproj, names), key=rank)
+
+
+def _is_mmproj(name: str) -> bool:
+    return name.endswith(".gguf") and "mmproj" in Path(name).name.lower()
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split("[-.]", Path(name).name.lower()))
 
 
 def choose_gguf(repository: str, tag: str, names: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from spurdog.core.errors import ModelError
 from spurdog.core.spec import Attention, Branch, Experts, Mlp, ModelSpec
-from spurdog.models import families, identify
+from spurdog.models import by_architecture, identify
 from spurdog.models.common.config import Config
 from spurdog.models.common.family import Gguf
 from spurdog.weights.gguf.header import Header
@@ -18,21 +18,17 @@ _SCORING = {1: "softmax", 2: "sigmoid", 3: "softmax"}
 def read_spec(header: Header) -> tuple[Gguf, ModelSpec]:
     """The spec lacks RoPE's factors, which are tensors."""
     name = header.get("general.architecture", str)
-    known = {
-        architecture: (family.model_types[0], family.gguf)
-        for family in families().values()
-        if family.gguf
-        for architecture in family.gguf.architectures
-    }
+    known = by_architecture()
     if name not in known:
         raise ModelError(
             f"{header.name} has the architecture {brief(name)}, which is not supported. "
             f"These are: {', '.join(sorted(known))}."
         )
-    model_type, gguf = known[name]
+    model_type, gguf = known[name].model_types[0], known[name].gguf
+    assert gguf
     own = replace(header, fields={k.removeprefix(f"{name}."): v for k, v in header.fields.items()})
     if own.get("general.type", str, "") == "adapter":
-        raise ModelError(f"{header.name} is an adapter, which is not supported. Use a whole model.")
+        raise ModelError(f"{header.name} is a LoRA adapter. Serve its base, with --lora NAME={header.name}.")
     config = {"model_type": model_type, **_usual_config(own), **_experts_config(own)}
     rows = {key: tensor.size[0] for key, tensor in header.tensors.items()}
     try:

@@ -30,7 +30,7 @@ _ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors
 
 
 @dataclass(frozen=True)
-class _Stored:
+class GgufTensor:
     header: Header
     name: str
     tensor: StoredTensor
@@ -140,10 +140,10 @@ class GgufReader(WeightReader):
             )
         return replace(rope, attention_factor=factor)
 
-    def _stored(self, name: str) -> _Stored:
+    def _stored(self, name: str) -> GgufTensor:
         if name not in self._header.tensors:
             raise self._header.damaged(f"it has no tensor {name}")
-        return _Stored(self._header, name, self._header.tensors[name])
+        return GgufTensor(self._header, name, self._header.tensors[name])
 
     def _wrong_shape(self, name: str, expected: list[int]) -> ModelError:
         return self._header.damaged(

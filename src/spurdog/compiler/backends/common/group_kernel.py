@@ -41,6 +41,10 @@ class GroupKernel(ABC):
     def store(self, group: Pointer, values: Value) -> None: ...
 
     @abstractmethod
+    def input_reader(self, x: Activations, row: Value) -> Callable[[Value], Value]:
+        """Gives the groups of a row of an input that isn't quantized."""
+
+    @abstractmethod
     def store_input(self, target: Activations, row: Value, group: Value, values: Value) -> None: ...
 
     @abstractmethod

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Operand, Value
+from spurdog.core.bundle import EXTRA_WORDS, Extra
 from spurdog.core.spec import Attention, ModelSpec, Rope
 
 PAGE = 16
@@ -19,7 +20,8 @@ class Plan:
 
     def __init__(self, k: Kernel, spec: ModelSpec) -> None:
         self._kernel, self._num_groups = k, len(spec.cache_groups)
-        self._stride = 2 + self._num_groups + bool(spec.recurrent_layers)
+        self._extras = 2 + self._num_groups + bool(spec.recurrent_layers)
+        self._stride = self._extras + EXTRA_WORDS * spec.has_extras
 
     def token(self, row: Value) -> Value:
         return (self._plan + row * self._stride).index()
@@ -33,6 +35,18 @@ class Plan:
     def state_after(self, row: Value) -> Value:
         return (self._plan + row * self._stride + 2 + self._num_groups).index()
 
+    def extra(self, row: Value, word: int) -> Value:
+        return (self._plan + row * self._stride + (self._extras + word)).index()
+
+    def embedding(self, row: Value) -> Pointer:
+        return self._kernel.view("embeddings", "f32") + self.extra(row, Extra.EMBEDDING)
+
+    def rope_positions(self, row: Value, rope: Rope) -> list[Value]:
+        """One for each axis, as i32."""
+        axes = range(max(rope.axes, default=-1) + 1)
+        found = [self.extra(row, Extra.POSITIONS + axis) for axis in axes] or [self.position(row)]
+        return [position.to("i32") for position in found]
+
     def output_row(self, output: Value) -> Value:
         return (self._plan + self._kernel.size("rows") * self._stride + output).index()
 
@@ -43,8 +57,13 @@ class Plan:
 
     def tile(self, number: Value) -> tuple[Value, Value, Pointer]:
         """Its first row, its row count and its page table."""
-        at = self._spans + self._kernel.size("spans") * 3 + number * (2 + self._num_groups)
-        return at.index(), (at + 1).index(), self._plan + (at + 2 + self._group).index()
+        return *self.tile_rows(number), self._plan + (self._tile(number) + 2 + self._group).index()
+
+    def tile_rows(self, number: Value) -> tuple[Value, Value]:
+        return self._tile(number).index(), (self._tile(number) + 1).index()
+
+    def _tile(self, number: Value) -> Pointer:
+        return self._spans + self._kernel.size("spans") * 3 + number * (2 + self._num_groups)
 
     @property
     def _spans(self) -> Pointer:

@@ -36,6 +36,47 @@ def add(
     return g
 
 
+def embeddings(new: NewKernel, target: Floats) -> GroupKernel:
+    """Copies a part of each row's input embedding, from the size "start" on."""
+    g, count = new("embeddings"), groups(target.size)
+    with g.items("rows", count, batch=count) as (row, group):
+        values = g.load(g.step.embedding(row) + g.k.size("start") + group * GROUP)
+        g.store(g.step.row(target, row) + group * GROUP, values)
+    return g
+
+
+def export(new: NewKernel, source: Floats | None, count: int) -> GroupKernel:
+    """Copies `count` groups of each row to "logits". With no source, it copies the residual stream."""
+    g = new("export")
+    with g.items("rows", count, batch=count) as (row, group):
+        given = g.step.row(source, row) + group * GROUP if source else g.step.residual(row, group)
+        g.store(g.k.view("logits", "f32") + (row * count + group) * GROUP, g.load(given))
+    return g
+
+
+def clip_input(new: NewKernel, x: Activations, count: int, target: Activations) -> GroupKernel:
+    g = new("clip_input")
+    with g.items("rows", 1) as (row, _):
+        read = g.input_reader(x, row)
+        with g.k.loop(0, count) as group:
+            g.store_input(target, row, group, _clamped(g, read(group), 0))
+    return g
+
+
+def clip_output(new: NewKernel, y: Floats, target: Floats, stride: int) -> GroupKernel:
+    """The groups go `stride` groups apart."""
+    g, count = new("clip_output"), groups(y.size)
+    with g.items("rows", count, batch=count) as (row, group):
+        values = _clamped(g, g.load(g.step.row(y, row) + group * GROUP), 2)
+        g.store(g.step.row(target, row) + group * (stride * GROUP), values)
+    return g
+
+
+def _clamped(g: GroupKernel, values: Value, first: int) -> Value:
+    least, most = (g.spread((g.k.view("bounds", "f32") + first + n).load()) for n in range(2))
+    return values.max(least).min(most)
+
+
 def per_layer_input(
     new: NewKernel, spec: ModelSpec, branch: PerLayerInput, sources: tuple[Floats, ...], target: Activations
 ) -> GroupKernel:

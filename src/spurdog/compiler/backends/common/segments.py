@@ -9,13 +9,14 @@ from spurdog.core.layouts import Layout, PackedMatrix
 
 
 def panel_weights(
-    k: Kernel, matrix: PackedMatrix, panel: Value, expert: Value | None = None
+    k: Kernel, matrix: PackedMatrix, panel: Value, expert: Value | None = None, weights: Pointer | None = None
 ) -> Iterator[tuple[Layout, Pointer]]:
     """Gives each layout that the panel may have, and its start if so.
 
     The body of a loop over it is emitted for each, under the condition that the panel has that layout.
     """
-    weights, depth = k.view("weights", "i32") + (0 if expert is None else expert * matrix.words), matrix.depth
+    weights, depth = weights or k.view("weights", "i32"), matrix.depth
+    weights += 0 if expert is None else expert * matrix.words
     runs = [
         (layout, sum(panels for panels, _ in run))
         for layout, run in groupby(matrix.segments, lambda segment: segment[1])

@@ -12,9 +12,9 @@ from spurdog.compiler.backends.common.plan import PAGE, CacheLayout, rope_tables
 from spurdog.compiler.backends.common.workspace import Activations, BaseWorkspace, Floats
 from spurdog.compiler.mlir.module import Module
 from spurdog.compiler.mlir.values import Operand, Value
-from spurdog.core.bundle import PARAMETER_SCOPE, ProgramInterface
-from spurdog.core.layouts import LAYOUTS, PackedModel
-from spurdog.core.parameters import Matrix, qualified
+from spurdog.core.bundle import PARAMETER_SCOPE, ProgramInterface, stage_name
+from spurdog.core.layouts import LAYOUTS, Layout, PackedModel
+from spurdog.core.parameters import GROUP, Matrix, groups, qualified
 from spurdog.core.spec import Attention, GatedDeltaNet, LatentAttention, PerLayerInput, Recurrent, ShortConv
 
 P = ParamSpec("P")
@@ -29,7 +29,7 @@ class StepProgram(Backend[Activations, Pending | Floats]):
     features = ALL_FEATURES
     layouts = frozenset(LAYOUTS.values())
     _workspace: BaseWorkspace
-    _hidden_words = 0
+    _hidden_words = _stage = 0
 
     def __init__(self, model: PackedModel, head_words: Callable[[Attention], int]) -> None:
         """`head_words` gives what one key-value head of a layer takes in a page of the cache."""
@@ -49,6 +49,35 @@ class StepProgram(Backend[Activations, Pending | Floats]):
     def _dispatch_groups(
         self, kernel: GroupKernel, bindings: dict[str, str], sizes: dict[str, Operand]
     ) -> None: ...
+
+    def embeddings(self, start: int, size: int) -> Floats:
+        target = self._workspace.floats("embeddings", size)
+        self._dispatch_groups(self._groups(row_ops.embeddings, target), {}, {"start": start})
+        return target
+
+    def clipped_linear(self, x: Activations, matrix: Matrix) -> Floats:
+        workspace, parts = self._workspace, matrix.unfused()
+        whole = workspace.floats(f"clipped {matrix.role}", matrix.output_size)
+        for number, part in enumerate(parts):
+            own = workspace.activations("clipped input", part.input_size, self.model.packed(part).activations)
+            bindings, count = {"bounds": part.bounds.name}, groups(part.input_size)
+            self._dispatch_groups(self._groups(row_ops.clip_input, x, count, own), bindings, {})
+            y = self._stored(self.linear(own, part))
+            start, stride = (
+                (number * GROUP, len(parts)) if matrix.interleaved else (matrix.start_of(part.role), 1)
+            )
+            kernel = self._groups(row_ops.clip_output, y, whole.part(start, y.size), stride)
+            self._dispatch_groups(kernel, bindings, {})
+        return whole
+
+    def next_stage(self) -> None:
+        self._stage += 1
+        self._module.next_function(stage_name(self._stage))
+
+    def export(self, y: Pending | Floats | None) -> None:
+        source = None if y is None else self._stored(y)
+        count = groups(source.size if source else self._spec.hidden_size)
+        self._dispatch_groups(self._groups(row_ops.export, source, count), {}, {})
 
     def split(self, y: Pending | Floats, matrix: Matrix) -> dict[str, Pending | Floats]:
         whole = self._stored(y)
@@ -117,9 +146,12 @@ class StepProgram(Backend[Activations, Pending | Floats]):
     def _module(self) -> Module:
         pools = [f"pool{n}" for n in range(len(self._cache.page_words))]
         buffers = ["plan", "work", *pools, *["states"] * bool(self._cache.state_words)]
-        buffers += [*["hidden"] * bool(self._hidden_words), "logits"]
+        spec = self._spec
+        optional = {"hidden": self._hidden_words, "adapters": spec.lora, "embeddings": spec.embedding_width}
+        buffers += [*(name for name, has in optional.items() if has), "logits"]
         sizes = ["rows", "outputs", "tiles", "spans", "workers", "context"]
-        return Module("step", buffers, sizes, PARAMETER_SCOPE, self.model.parameter_sizes)
+        first = stage_name(0) if spec.projector else "step"
+        return Module(first, buffers, sizes, PARAMETER_SCOPE, self.model.parameter_sizes)
 
     @cached_property
     def _some_outputs(self) -> Value:
@@ -153,8 +185,13 @@ class StepProgram(Backend[Activations, Pending | Floats]):
         return self._kernel(write, self._group_kernel, *arguments, **options)
 
     def _input_of(self, matrix: Matrix) -> Activations:
-        encoding = self.model.packed(matrix).activations
+        encoding = self.model.input_encoding(matrix)
         return self._workspace.activations(f"input of {matrix.role}", matrix.input_size, encoding)
+
+    def _embedding_table(self) -> tuple[Layout | None, dict[str, str]]:
+        """Its layout and its bindings. A vision tower has none."""
+        matrix = self._spec.embedding_matrix
+        return self.model.layouts.get(matrix.name), matrix_bindings(matrix)
 
     def _normed(self, then: Sequence[NextInput]) -> tuple[tuple[Activations, ...], dict[str, str]]:
         """Where the next block's inputs go, and the bindings of their norms: "norm0", "norm1" and so on."""

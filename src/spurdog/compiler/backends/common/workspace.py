@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from spurdog.compiler.backends.common.plan import LINE, Plan
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
-from spurdog.compiler.mlir.values import Operand
+from spurdog.compiler.mlir.values import Operand, Value
 from spurdog.core.layouts import ActivationEncoding
 from spurdog.core.parameters import GROUP, groups
 from spurdog.core.spec import ModelSpec, Norm
@@ -73,7 +73,7 @@ class BaseWorkspace(ABC):
         """Room for a matmul's input of `size` values."""
 
 
-class BaseStep(Plan):
+class BaseStep(Plan, ABC):
     """A kernel's view of the plan and of the workspace."""
 
     def __init__(self, k: Kernel, workspace: BaseWorkspace) -> None:
@@ -81,6 +81,9 @@ class BaseStep(Plan):
         self._start_of, self._fixed_words = workspace.start_of, workspace.fixed_words
         self.pitch = k.size("rows") | 1
         """The rows that a section has room for. It is odd for the same reason."""
+
+    @abstractmethod
+    def residual(self, row: Value, group: Value) -> Pointer: ...
 
     def section(self, section: Section, element: str = "f32") -> Pointer:
         return self._kernel.view("work", element) + self._fixed_words + self.pitch * self._start_of(section)

@@ -18,6 +18,7 @@ from spurdog.compiler.backends.cpu.work_stealing import (
 from spurdog.compiler.backends.cpu.workspace import CachedHead, Heads, Step, Workspace, load_pairs
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Type, Value, fma, join
+from spurdog.core.bundle import Extra
 from spurdog.core.parameters import GROUP
 from spurdog.core.spec import Attention
 
@@ -67,7 +68,9 @@ class _Tile:
         )
         self._first_position = self._step.position(self._first_row)
         self._length = self._first_position + rows
-        if not attention.causal:
+        if attention.image_blocks:
+            self._length = self._step.extra(self._first_row + rows - 1, Extra.VISIBLE_END)
+        elif not attention.causal:
             self._length = (self._table + -1).index().min(self._length - 1 + k.size("window"))
         self._pages = self._length.ceil_div(PAGE)
         self._first_seen = (self._first_position + 1 - k.size("window")).max(0) // PAGE
@@ -217,7 +220,10 @@ class _Tile:
                     scores = fma((table + distances).load(count * PAGE), LOG2_E, scores)
                 if self._has_windows:
                     scores = scores.where(positions >= (seen - k.size("window")).to("i32"), -math.inf)
-                if not self._attention.causal:
+                if self._attention.image_blocks:
+                    row = self._first_row + (first + q) // heads.queries_per_kv
+                    seen = self._step.extra(row, Extra.VISIBLE_END)
+                elif not self._attention.causal:
                     seen = self._length.min(seen - 1 + k.size("window"))
                 at = self._scores + first * _SEGMENT + page * PAGE + q * _SEGMENT
                 at.store(scores.where(positions < seen.to("i32"), -math.inf))

@@ -1,10 +1,11 @@
 """The CPU backend. Every matmul waits for the op that takes its result, and is fused with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from spurdog.compiler.backend import ALL_FEATURES, NextInput, NormWeights, ResidualAdd
 from spurdog.compiler.backends.common.group_kernel import GroupKernel
+from spurdog.compiler.backends.common.lora import low_rank
 from spurdog.compiler.backends.common.routing import Routing
 from spurdog.compiler.backends.common.step_program import (
     StepProgram,
@@ -13,7 +14,7 @@ from spurdog.compiler.backends.common.step_program import (
     residual_bindings,
 )
 from spurdog.compiler.backends.common.workspace import Activations, Floats
-from spurdog.compiler.backends.cpu import embedding, experts, logits, matmul, mtp, norms, pooling, qkv
+from spurdog.compiler.backends.cpu import embedding, experts, logits, lora, matmul, mtp, norms, pooling, qkv
 from spurdog.compiler.backends.cpu.attention import paged_attention
 from spurdog.compiler.backends.cpu.group_kernel import VectorKernel
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
@@ -32,6 +33,7 @@ from spurdog.core.spec import Attention, Experts, LmHead, Mlp
 class PendingMatmul:
     source: Source
     bindings: dict[str, str]
+    sizes: dict[str, int] = field(default_factory=dict)
 
 
 Output = PendingMatmul | Floats
@@ -50,9 +52,8 @@ class CpuBackend(StepProgram[PendingMatmul]):
         self._row_blocks: dict[Value, Value] = {}
 
     def embed(self, then: Sequence[NextInput]) -> list[Activations]:
-        matrix, (inputs, bindings) = self._spec.embedding_matrix, self._normed(then)
-        kernel = embedding.embed(self._workspace, self.model.layouts[matrix.name], inputs)
-        self._on_workers(kernel, matrix_bindings(matrix) | bindings)
+        (layout, table), (inputs, bindings) = self._embedding_table(), self._normed(then)
+        self._on_workers(embedding.embed(self._workspace, layout, inputs), table | bindings)
         return list(inputs)
 
     def lookup(self, table: Matrix) -> Floats:
@@ -62,28 +63,39 @@ class CpuBackend(StepProgram[PendingMatmul]):
         return rows
 
     def linear(self, x: Activations, matrix: Matrix) -> PendingMatmul:
-        return PendingMatmul(self._linear(x, matrix), matrix_bindings(matrix))
+        linear, bindings = self._linear(x, matrix), matrix_bindings(matrix)
+        if (entry := self._spec.lora_matrices.get(matrix)) is None:
+            return PendingMatmul(linear, bindings)
+        target = low_rank(self._workspace, matrix.role, linear.matrix)
+        self._on_workers(self._kernel(lora.shrink, self._workspace, x, linear.matrix, target), {}, lora=entry)
+        return PendingMatmul(replace(linear, low_rank=target), bindings, {"lora": entry})
 
     def as_input(self, y: Output, then: Matrix, norm: NormWeights | None = None) -> Activations:
         if norm or isinstance(y, Floats):
             return super().as_input(y, then, norm)
         target = self._input_of(then)
-        self._matmul(self._kernel(matmul.store_input, self._workspace, y.source, target), y.bindings)
+        self._matmul(
+            self._kernel(matmul.store_input, self._workspace, y.source, target), y.bindings, **y.sizes
+        )
         return target
 
     def attention(self, y: Output, attention: Attention, layer: int, then: Matrix, /) -> Activations:
         workspace, y, target = self._workspace, _pending(y), self._input_of(then)
         bindings, sizes = self._attention_operands(attention, layer)
-        self._matmul(self._kernel(qkv.qkv, workspace, y.source, attention), y.bindings | bindings, **sizes)
+        self._matmul(
+            self._kernel(qkv.qkv, workspace, y.source, attention), y.bindings | bindings, **sizes | y.sizes
+        )
         if attention.qk_norm and not attention.qk_norm.per_head:
             kernel = self._kernel(qkv.finish_qk_norm, workspace, attention, attention.qk_norm.eps)
             self._on_workers(kernel, bindings, **sizes)
+        if self._spec.projector:
+            self.next_stage()
         self._on_workers(self._kernel(paged_attention, workspace, attention, target), bindings, **sizes)
         return target
 
     def activation(self, y: Output, mlp: Mlp, then: Matrix, /) -> Activations:
         y, target = _pending(y), self._input_of(then)
-        self._matmul(self._kernel(gate_up, self._workspace, y.source, mlp, target), y.bindings)
+        self._matmul(self._kernel(gate_up, self._workspace, y.source, mlp, target), y.bindings, **y.sizes)
         return target
 
     def experts(
@@ -112,7 +124,7 @@ class CpuBackend(StepProgram[PendingMatmul]):
         needs_whole_rows = add.norm or add.residual_scale or not all(is_fusable(x.norm) for x in inputs)
         if isinstance(y, PendingMatmul) and not needs_whole_rows:
             kernel = self._kernel(norms.linear_add_norm, workspace, y.source, add.scale, inputs)
-            self._matmul(kernel, y.bindings | bindings)
+            self._matmul(kernel, y.bindings | bindings, **y.sizes)
         else:
             own, rescales = add.norm.norm if add.norm else None, bool(add.residual_scale)
             kernel = self._kernel(
@@ -141,7 +153,9 @@ class CpuBackend(StepProgram[PendingMatmul]):
         workspace = self._workspace
         slowdown = 1 if self.model.weight_format.startswith("int") else 3
         speed = workspace.ops.tuning.products_per_second / slowdown
-        return self._module.text(), self._interface(workspace.tile_rows, speed, not self._spec.is_encoder)
+        return self._module.text(), self._interface(
+            workspace.tile_rows, speed, isinstance(self._spec.head, LmHead)
+        )
 
     def _linear(self, x: Activations, matrix: Matrix) -> Linear:
         return Linear(matrix.role, x, self.model.packed(matrix))
@@ -150,7 +164,9 @@ class CpuBackend(StepProgram[PendingMatmul]):
         if isinstance(y, Floats):
             return y
         target = self._workspace.floats(y.source.name, y.source.size)
-        self._matmul(self._kernel(matmul.store_floats, self._workspace, y.source, target), y.bindings)
+        self._matmul(
+            self._kernel(matmul.store_floats, self._workspace, y.source, target), y.bindings, **y.sizes
+        )
         return target
 
     def _group_kernel(self, name: str) -> GroupKernel:

@@ -11,12 +11,13 @@ from spurdog.compiler.backends.cpu.work_stealing import ENOUGH_ITEMS, work_items
 from spurdog.compiler.backends.cpu.workspace import Step, Workspace, is_fusable, load_group, mask_padding
 from spurdog.compiler.mlir.kernel import Kernel, Pointer
 from spurdog.compiler.mlir.values import Type, Value, join
+from spurdog.core.bundle import Extra
 from spurdog.core.layouts import Factor, Layout
 from spurdog.core.parameters import GROUP, groups
 from spurdog.core.spec import Rope
 
 
-def embed(workspace: Workspace, layout: Layout, then: Inputs) -> Kernel:
+def embed(workspace: Workspace, layout: Layout | None, then: Inputs) -> Kernel:
     """Unpacks each token's embedding, and works out RoPE's tables for its position.
 
     A work item is some groups of one row, or all of them if a norm needs that.
@@ -29,7 +30,12 @@ def embed(workspace: Workspace, layout: Layout, then: Inputs) -> Kernel:
         first, last = ((part + end) * depth // parts for end in (0, 1))
         token = step.token(row) % spec.vocab_size if embedding.token_types else step.token(row)
         with k.loop(first, last) as group:
-            values = _unpack(k, workspace, layout, depth, token, group) * embedding.scale
+            values = k.zeros("f32", GROUP)
+            if layout:
+                values = _unpack(k, workspace, layout, depth, token, group) * embedding.scale
+            if spec.embedding_width:
+                given = (step.embedding(row) + group * GROUP).load(GROUP)
+                values = given.where(step.extra(row, Extra.EMBEDDING) > 0, values)
             if embedding.learned_positions:
                 values += load_group(k, "positions", step.position(row) * depth + group)
             if embedding.token_types:
@@ -38,7 +44,7 @@ def embed(workspace: Workspace, layout: Layout, then: Inputs) -> Kernel:
         normalize(k, workspace, then, row, (first, last))
         with k.when(part.equals(0)):
             for (rope, size), start in rope_tables(spec).items():
-                _write_rope(k, rope, size // 2, step.position(row), step.rope(row, start, size))
+                _write_rope(k, rope, size // 2, step.rope_positions(row, rope), step.rope(row, start, size))
     return k
 
 
@@ -81,7 +87,7 @@ def _unpack(k: Kernel, workspace: Workspace, layout: Layout, depth: int, token: 
     return hadamard(join(parts)) * (1 / GROUP) if layout.rotated else join(parts)
 
 
-def _write_rope(k: Kernel, rope: Rope, pairs: int, position: Value, table: Pointer) -> None:
+def _write_rope(k: Kernel, rope: Rope, pairs: int, positions: list[Value], table: Pointer) -> None:
     for at in range(0, pairs, 16):
 
         def part(numbers: tuple[float, ...], rest: float, at: int = at) -> Value:
@@ -92,6 +98,9 @@ def _write_rope(k: Kernel, rope: Rope, pairs: int, position: Value, table: Point
             frequencies = part(rope.long_frequencies, 0).where(
                 k.size("context") > rope.long_after, frequencies
             )
-        waves = cos_sin(frequencies * position.to("i32").to("f32"))
+        position = positions[0].splat(16)
+        for axis, other in enumerate(positions[1:], 1):
+            position = other.splat(16).where(part(rope.axes, 0).equals(axis), position)
+        waves = cos_sin(frequencies * position.to("f32"))
         for offset, wave in zip((0, pairs), waves, strict=True):
             (table + (at + offset)).store(wave * part((rope.attention_factor,) * len(rope.frequencies), 1))

@@ -1,12 +1,13 @@
 """Group kernels on a CPU, where a group is a vector."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from spurdog.compiler.backends.common.group_kernel import GroupKernel
 from spurdog.compiler.backends.common.workspace import Activations
 from spurdog.compiler.backends.cpu.work_stealing import work_items
-from spurdog.compiler.backends.cpu.workspace import Step, Workspace
+from spurdog.compiler.backends.cpu.workspace import Step, Workspace, is_fusable
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Operand, Type, Value, fma
 from spurdog.core.parameters import GROUP
@@ -34,6 +35,11 @@ class VectorKernel(GroupKernel):
 
     def store(self, group: Pointer, values: Value) -> None:
         group.store(values)
+
+    def input_reader(self, x: Activations, row: Value) -> Callable[[Value], Value]:
+        record_of = partial(self.step.record, x, row)
+        factor = self.step.norm_factor(x, record_of, x.norm.eps) if x.norm and is_fusable(x.norm) else 1
+        return lambda group: record_of(group).view("f32").load(GROUP) * factor
 
     def store_input(self, target: Activations, row: Value, group: Value, values: Value) -> None:
         self.step.store_input(target, row, group, values)

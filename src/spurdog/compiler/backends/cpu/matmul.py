@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
-from spurdog.compiler.backends.common.numerics import inverse_rms
 from spurdog.compiler.backends.common.workspace import Activations, Floats
+from spurdog.compiler.backends.cpu.lora import expand
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, PanelProduct
 from spurdog.compiler.backends.cpu.streams import Streams
 from spurdog.compiler.backends.cpu.work_stealing import (
@@ -52,6 +52,8 @@ class Linear:
     name: str
     input: Activations
     matrix: PackedMatrix
+    low_rank: Floats | None = None
+    """The input times each row's LoRA A, if adapters may change this matrix."""
 
     @property
     def size(self) -> int:
@@ -127,6 +129,10 @@ class Matmul:
 
     @contextmanager
     def rows(self) -> Iterator[tuple[Value, list[Value]]]:
+        if low_rank := self._linear.low_rank:
+            with self._k.loop(0, self._panels) as p, self._k.loop(0, self._count) as row:
+                sums, panel = self._sums + (p * ROW_BLOCK + row) * GROUP, self._strip * self._panels + p
+                expand(self._k, self.step, self._matrix, low_rank, self._first + row, panel, sums)
         with self._k.loop(0, self._count) as row:
             outputs = [(self._sums + (row + p * ROW_BLOCK) * GROUP).load(GROUP) for p in range(self._panels)]
             if self._norm:
@@ -151,12 +157,9 @@ class Matmul:
         return self.step.record(self._input, self._first, group) + row * words + more * words
 
     def _find_norm_factors(self, eps: float) -> None:
-        k = self._k
-        with k.loop(0, self._count) as row:
-            total = Variable(k.zeros("f32"))
-            with k.loop(0, self._matrix.depth) as group:
-                total.value += self._records.squares(self._record(group, row, 0)).load()
-            (self._factors + row).store(inverse_rms(total.value, self._workspace.spec.hidden_size, eps))
+        with self._k.loop(0, self._count) as row:
+            factor = self.step.norm_factor(self._input, lambda group: self._record(group, row, 0), eps)
+            (self._factors + row).store(factor)
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,15 @@ class PanelProduct:
     """
 
     def __init__(
-        self, k: Kernel, records: Records, matrix: PackedMatrix, count: Value, record_of: RecordOf
+        self,
+        k: Kernel,
+        records: Records,
+        matrix: PackedMatrix,
+        count: Value,
+        record_of: RecordOf,
+        weights: Pointer | None = None,
     ) -> None:
+        self._weights = weights
         self._k, self._records, self._matrix, self._count = k, records, matrix, count
         self._record_of, self._lanes = record_of, records.ops.tuning.lanes
 
@@ -69,7 +76,7 @@ class PanelProduct:
         with k.loop(0, matrix.depth) as group, k.loop(0, panels.streams) as stream:
             number = panels.of(stream)
             inputs = group + number // matrix.panels * matrix.depth if matrix.per_head else group
-            for layout, panel in panel_weights(k, matrix, number, panels.expert):
+            for layout, panel in panel_weights(k, matrix, number, panels.expert, self._weights):
                 block, words = Block(layout, panel, group), layout.panel_words(matrix.depth)
                 ahead = block.offset + distance.min(words)
                 if jump is not None:

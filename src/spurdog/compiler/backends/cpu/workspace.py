@@ -1,17 +1,20 @@
 """Where a step's activations and the KV cache lie on a CPU. Sizes are in 32-bit words."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from spurdog.compiler.backends.common.numerics import inverse_rms
 from spurdog.compiler.backends.common.plan import PAGE, head_in_page, rope_tables
 from spurdog.compiler.backends.common.workspace import Activations, BaseStep, BaseWorkspace, Floats, Section
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
 from spurdog.compiler.backends.cpu.records import Records
 from spurdog.compiler.backends.cpu.softmaxes import Softmaxes
 from spurdog.compiler.backends.cpu.work_stealing import COUNTER_WORDS, ENOUGH_ITEMS
-from spurdog.compiler.mlir.kernel import Kernel, Pointer
+from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Operand, Value
 from spurdog.core.layouts import ActivationEncoding, PackedModel
+from spurdog.core.lora import a_layout
 from spurdog.core.parameters import GROUP, groups
 from spurdog.core.spec import Attention, Norm
 
@@ -89,6 +92,8 @@ class Workspace(BaseWorkspace):
     def __init__(self, model: PackedModel, ops: KernelSet, cache_bits: int) -> None:
         super().__init__(model.spec)
         self.ops, self._cache_bits, layouts = ops, cache_bits, set(model.layouts.values())
+        if model.spec.lora:
+            layouts |= {a_layout(layout.activations) for layout in layouts}
         self.records = {
             encoding: Records(
                 encoding, frozenset(each for each in layouts if each.activations == encoding), ops
@@ -186,6 +191,13 @@ class Step(BaseStep):
 
     def records(self, x: Activations) -> Records:
         return self._workspace.records[x.encoding]
+
+    def norm_factor(self, x: Activations, record_of: Callable[[Value], Pointer], eps: float) -> Value:
+        """What a row has yet to be multiplied by, if its RMSNorm `is_fusable`."""
+        total = Variable(self._kernel.zeros("f32"))
+        with self._kernel.loop(0, self._workspace.hidden_groups) as group:
+            total.value += self.records(x).squares(record_of(group)).load()
+        return inverse_rms(total.value, self._workspace.spec.hidden_size, eps)
 
     def store_input(self, x: Activations, row: Value, group: Operand, values: Value) -> Pointer:
         """Stores a group of activations as a matmul will read it. Returns its record."""

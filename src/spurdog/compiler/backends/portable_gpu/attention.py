@@ -9,6 +9,7 @@ from spurdog.compiler.backends.portable_gpu.unpacking import unpack_halves
 from spurdog.compiler.backends.portable_gpu.workspace import TILE_ROWS, Step, Workspace, encode, head_words
 from spurdog.compiler.mlir.gpu import THREADS, GpuKernel
 from spurdog.compiler.mlir.values import Type, Value, fma
+from spurdog.core.bundle import Extra
 from spurdog.core.spec import Attention
 
 _LOWEST = -1e30
@@ -40,7 +41,10 @@ class _Tile:
         self._rows = [(self._count - 1).min(n) for n in range(TILE_ROWS)]
         self._positions = [first + row for row in self._rows]
         self._start, self._stop = (first + 1 - k.size("window")).max(0), first + self._count
-        if not attention.causal:
+        if attention.image_blocks:
+            self._ends = [self._step.extra(self._first_row + row, Extra.VISIBLE_END) for row in self._rows]
+            self._stop = self._ends[-1]
+        elif not attention.causal:
             self._stop = (self._table + -1).index().min(self._stop - 1 + k.size("window"))
 
         self._queries = k.shared(TILE_ROWS * self._head_size)
@@ -95,7 +99,10 @@ class _Tile:
         """Stores the chunk's attention weights in shared memory, and rescales the running sums."""
         k = self._k
         seen = [(own >= position) & (own - position < k.size("window")) for own in self._positions]
-        if not self._attention.causal:
+        if self._attention.image_blocks:
+            rows = zip(self._positions, self._ends, strict=True)
+            seen = [(position < end) & (position + k.size("window") > own) for own, end in rows]
+        elif not self._attention.causal:
             window, exists = k.size("window"), position < self._stop
             seen = [(own + window > position) & (position + window > own) & exists for own in self._positions]
         scores = [score.where(visible, _LOWEST) for score, visible in zip(scores, seen, strict=True)]

@@ -5,6 +5,7 @@ from typing import Never
 
 from spurdog.compiler.backend import NextInput, ResidualAdd
 from spurdog.compiler.backends.common.group_kernel import GroupKernel
+from spurdog.compiler.backends.common.lora import low_rank
 from spurdog.compiler.backends.common.routing import Routing
 from spurdog.compiler.backends.common.step_program import (
     StepProgram,
@@ -13,7 +14,16 @@ from spurdog.compiler.backends.common.step_program import (
     residual_bindings,
 )
 from spurdog.compiler.backends.common.workspace import Activations, Floats
-from spurdog.compiler.backends.portable_gpu import embedding, experts, logits, matmul, norms, pooling, qkv
+from spurdog.compiler.backends.portable_gpu import (
+    embedding,
+    experts,
+    logits,
+    lora,
+    matmul,
+    norms,
+    pooling,
+    qkv,
+)
 from spurdog.compiler.backends.portable_gpu.attention import paged_attention
 from spurdog.compiler.backends.portable_gpu.group_kernel import GROUPS_PER_WORKGROUP, ThreadKernel, rotate
 from spurdog.compiler.backends.portable_gpu.mlp import activation
@@ -38,9 +48,8 @@ class PortableGpuBackend(StepProgram[Never]):
         self._workspace = Workspace(model.spec)
 
     def embed(self, then: Sequence[NextInput]) -> list[Activations]:
-        matrix, (inputs, bindings) = self._spec.embedding_matrix, self._normed(then)
-        kernel = embedding.embed(self._workspace, self.model.layouts[matrix.name], inputs)
-        self._on_rows(kernel, 1, matrix_bindings(matrix) | bindings)
+        (layout, table), (inputs, bindings) = self._embedding_table(), self._normed(then)
+        self._on_rows(embedding.embed(self._workspace, layout, inputs), 1, table | bindings)
         return list(inputs)
 
     def lookup(self, table: Matrix) -> Floats:
@@ -50,9 +59,18 @@ class PortableGpuBackend(StepProgram[Never]):
         return rows
 
     def linear(self, x: Activations, matrix: Matrix) -> Floats:
-        y = self._workspace.floats(matrix.role, matrix.output_size)
-        kernel = self._kernel(matmul.linear, self._workspace, matrix.role, self.model.packed(matrix), x, y)
-        self._matmul(kernel, matrix, self._module.sizes["rows"])
+        workspace, packed, entry = (
+            self._workspace,
+            self.model.packed(matrix),
+            self._spec.lora_matrices.get(matrix),
+        )
+        y, shrunk = workspace.floats(matrix.role, matrix.output_size), None
+        if entry is not None:
+            shrunk = low_rank(workspace, matrix.role, packed)
+            kernel = self._kernel(lora.shrink, workspace, x, packed, shrunk)
+            self._on_rows(kernel, len(packed.segments), {}, lora=entry)
+        kernel = self._kernel(matmul.linear, workspace, matrix.role, packed, x, y, shrunk)
+        self._matmul(kernel, matrix, self._module.sizes["rows"], lora=entry or 0)
         return y
 
     def attention(self, y: Floats, attention: Attention, layer: int, then: Matrix, /) -> Activations:
@@ -63,6 +81,8 @@ class PortableGpuBackend(StepProgram[Never]):
             )
         heads, target = attention.num_heads + attention.num_keys + attention.num_values, self._input_of(then)
         self._on_rows(self._kernel(qkv.rope_and_cache, workspace, attention, y), heads, bindings, **sizes)
+        if self._spec.projector:
+            self.next_stage()
         kernel = self._kernel(paged_attention, workspace, attention, y, target)
         self._module.dispatch(kernel, (attention.num_heads, self._module.sizes["tiles"]), bindings, **sizes)
         return target
@@ -148,9 +168,9 @@ class PortableGpuBackend(StepProgram[Never]):
         if (x := kernel.writes) and x.encoding.rotated:
             self._on_rows(self._kernel(rotate, self._workspace, x), x.section.words // THREADS, {})
 
-    def _matmul(self, kernel: Kernel, matrix: Matrix, rows: Value, count: int = 1) -> None:
+    def _matmul(self, kernel: Kernel, matrix: Matrix, rows: Value, count: int = 1, **sizes: Operand) -> None:
         grid = matrix.output_size // GROUP, rows.ceil_div(matmul.ROW_TILE) * count
-        self._module.dispatch(kernel, grid, matrix_bindings(matrix))
+        self._module.dispatch(kernel, grid, matrix_bindings(matrix), **sizes)
 
     def _on_rows(self, kernel: Kernel, parts: int, bindings: dict[str, str], **sizes: Operand) -> None:
         self._module.dispatch(kernel, (self._module.sizes["rows"], parts), bindings, **sizes)

@@ -12,18 +12,24 @@ from spurdog.compiler.backends.portable_gpu.workspace import Step, Workspace, en
 from spurdog.compiler.mlir.gpu import THREADS, GpuKernel
 from spurdog.compiler.mlir.kernel import Pointer
 from spurdog.compiler.mlir.values import Type, Value
+from spurdog.core.bundle import Extra
 from spurdog.core.layouts import Layout
 from spurdog.core.parameters import GROUP, groups
 from spurdog.core.spec import Rope
 
 
-def embed(workspace: Workspace, layout: Layout, then: Inputs) -> GpuKernel:
+def embed(workspace: Workspace, layout: Layout | None, then: Inputs) -> GpuKernel:
     """Row `x`: unpacks its token's embedding, and works out RoPE's tables for its position."""
     k, spec, embedding = GpuKernel("embed"), workspace.spec, workspace.spec.embedding
     step, size, depth = Step(k, workspace), spec.hidden_size, workspace.hidden_groups
     token, position = step.token(k.x), step.position(k.x)
     with elements(k, size) as at:
-        value = _unpack(k, layout, depth, token % spec.vocab_size, at) * embedding.scale
+        value = k.zeros("f32")
+        if layout:
+            value = _unpack(k, layout, depth, token % spec.vocab_size, at) * embedding.scale
+        if spec.embedding_width:
+            given = (step.embedding(k.x) + at.min(size - 1)).load()
+            value = given.where(step.extra(k.x, Extra.EMBEDDING) > 0, value)
         if embedding.learned_positions:
             value += load_padded(k, "positions", at, size, position * (depth * GROUP))
         if embedding.token_types:
@@ -32,7 +38,8 @@ def embed(workspace: Workspace, layout: Layout, then: Inputs) -> GpuKernel:
     normalize(k, workspace, then)
 
     for (rope, head_size), start in rope_tables(spec).items():
-        _write_rope(k, rope, head_size // 2, position, step.row(workspace.rope, k.x) + start)
+        table = step.row(workspace.rope, k.x) + start
+        _write_rope(k, rope, head_size // 2, step.rope_positions(k.x, rope), table)
     return k
 
 
@@ -52,7 +59,7 @@ def _unpack(k: GpuKernel, layout: Layout, depth: int, token: Value, at: Value) -
     return encode(k, value * scale if scale else value, layout.rotated)  # The rotation is its own inverse.
 
 
-def _write_rope(k: GpuKernel, rope: Rope, pairs: int, position: Value, table: Pointer) -> None:
+def _write_rope(k: GpuKernel, rope: Rope, pairs: int, positions: list[Value], table: Pointer) -> None:
     """Cosines, then sines. Angles are in 2**-32 of a turn, so that whole turns overflow away exactly."""
 
     def fixed_point(frequencies: Sequence[float], pair: Value) -> Value:
@@ -66,7 +73,10 @@ def _write_rope(k: GpuKernel, rope: Rope, pairs: int, position: Value, table: Po
         each = fixed_point(rope.frequencies, pair)
         if rope.long_frequencies:
             each = fixed_point(rope.long_frequencies, pair).where(k.size("context") > rope.long_after, each)
-        angle = (each * position.to("i32")).to("f32") * (math.tau / 2**32)
+        position = positions[0]
+        for number, axis in enumerate(rope.axes):
+            position = positions[axis].where(pair.equals(number), position) if axis else position
+        angle = (each * position).to("f32") * (math.tau / 2**32)
         factor = k.constant(rope.attention_factor, Type("f32")).where(pair < len(rope.frequencies), 1)
         (table + pair).store(angle.math("cos") * factor)
         (table + pair + pairs).store(angle.math("sin") * factor)

@@ -1,6 +1,6 @@
 """Group kernels on a GPU, where a group is 32 threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from spurdog.compiler.backends.common.group_kernel import GroupKernel
@@ -36,6 +36,9 @@ class ThreadKernel(GroupKernel):
 
     def store(self, group: Pointer, values: Value) -> None:
         (group + self._lane).store(values)
+
+    def input_reader(self, x: Activations, row: Value) -> Callable[[Value], Value]:
+        return lambda group: self.load(self.step.input(x, row) + group * GROUP)
 
     def store_input(self, target: Activations, row: Value, group: Value, values: Value) -> None:
         self.writes = target

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from spurdog.compiler.backends.common.blocks import Block
 from spurdog.compiler.backends.common.segments import panel_weights
 from spurdog.compiler.backends.common.workspace import Activations, Floats
+from spurdog.compiler.backends.portable_gpu.lora import expand
 from spurdog.compiler.backends.portable_gpu.unpacking import column_weights
 from spurdog.compiler.backends.portable_gpu.workspace import Step, Workspace
 from spurdog.compiler.mlir.gpu import THREADS, GpuKernel
@@ -18,12 +19,16 @@ ROW_TILE = 16
 _SLICES = THREADS // GROUP
 
 
-def linear(workspace: Workspace, name: str, matrix: PackedMatrix, x: Activations, y: Floats) -> GpuKernel:
+def linear(
+    workspace: Workspace, name: str, matrix: PackedMatrix, x: Activations, y: Floats, low_rank: Floats | None
+) -> GpuKernel:
     """Panel `x` for tile `y` of the rows."""
     k = GpuKernel(name)
     step, start = Step(k, workspace), k.x // matrix.panels * (matrix.depth * GROUP) if matrix.per_head else 0
 
     def store(row: Value, column: Value, value: Value) -> None:
+        if low_rank:
+            value = expand(k, step, matrix, low_rank, row, column, value)
         (step.row(y, row) + column).store(value)
 
     multiply(k, matrix, k.y * ROW_TILE, k.size("rows"), lambda row: step.input(x, row) + start, store)

@@ -40,6 +40,13 @@ class Workspace(BaseWorkspace):
 
 
 class Step(BaseStep):
+    def __init__(self, k: GpuKernel, workspace: Workspace) -> None:
+        super().__init__(k, workspace)
+        self._residual = workspace.residual
+
+    def residual(self, row: Value, group: Value) -> Pointer:
+        return self.row(self._residual, row) + group * GROUP
+
     def input(self, x: Activations, row: Value) -> Pointer:
         return self.section(x.section) + row * x.section.words
 

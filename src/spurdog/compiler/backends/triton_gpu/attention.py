@@ -151,6 +151,7 @@ class AttentionLayers:
                     pool,
                     program.plan(items),
                     program.plan("tables"),
+                    program.plan("extras"),
                     program.weight("relative_bias"),
                     *finishing,
                     partials,
@@ -212,11 +213,12 @@ class AttentionLayers:
                 launch(
                     "rope.rope_table",
                     (ceil_div(program.rows, rows),),
-                    (program.weight(name), program.plan("rows"), table),
+                    (program.weight(name), program.plan("extras" if rope.axes else "rows"), table),
                     (program.rows,),
                     ROW_WORDS=program.row_words,
                     PAIRS=len(rope.frequencies),
                     FACTOR=float(rope.attention_factor),
+                    HAS_AXES=bool(rope.axes),
                     HALF=size // 2,
                     ROWS=rows,
                 )

@@ -22,7 +22,7 @@ from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Pr
 from spurdog.compiler.backends.triton_gpu.recorder import Function, write_module
 from spurdog.compiler.backends.triton_gpu.sampling import sampling_commands, scratch_bytes
 from spurdog.compiler.backends.triton_gpu.tiles import Tiles, choice_name
-from spurdog.core.bundle import ProgramInterface, RecordingInterface
+from spurdog.core.bundle import ProgramInterface, RecordingInterface, stage_name
 from spurdog.core.layouts import LAYOUTS, PackedModel
 from spurdog.core.parameters import GROUP, Axis, Matrix
 from spurdog.core.recording import SAMPLING_COUNTS, buffer_names, power_of_two
@@ -60,7 +60,6 @@ class TritonBackend(Backend[Activations, Result]):
         program = self.program = Program(model, tiles)
         self._spec, self._matmuls, self._attention = model.spec, Matmuls(program), AttentionLayers(program)
         self._residual = program.floats("residual", Axis(model.spec.hidden_size).padded)
-        program.run(Copy(Address("upload"), Address("plan"), program.counts["words"] * 4))
         routers = {layer: each.router for layer, each in model.spec.branches if isinstance(each, Experts)}
         # Every layer has its own counts of pairs, so that one command clears them all.
         size = max(
@@ -72,14 +71,26 @@ class TritonBackend(Backend[Activations, Result]):
             program.run(Clear(counts, size * len(routers)))
 
     def embed(self, then: Sequence[NextInput]) -> list[Activations]:
-        rows = self._lookup(self._spec.embedding_matrix, replace(self._spec.embedding, per_layer=None))
+        spec = self._spec
+        if spec.projector:
+            rows = self.embeddings(0, self._residual.size)
+        else:
+            rows = self._lookup(spec.embedding_matrix, replace(spec.embedding, per_layer=None))
+        if spec.images:
+            self._copy_embeddings(0, rows, keeps_tokens=True)
         return self._update(rows, ResidualAdd(None, 1.0, None), then, adds=False)
 
     def lookup(self, table: Matrix) -> Floats:
         return self._lookup(table, Embedding())
 
+    def embeddings(self, start: int, size: int) -> Floats:
+        return self._copy_embeddings(start, self.program.floats("embeddings", size), keeps_tokens=False)
+
     def linear(self, x: Activations, matrix: Matrix) -> Pending:
         return Pending(x, matrix)
+
+    def clipped_linear(self, x: Activations, matrix: Matrix) -> Floats:
+        return self._matmuls.clipped(x, matrix)
 
     def split(self, y: Result, matrix: Matrix) -> dict[str, Result]:
         whole = self._stored(y)
@@ -108,7 +119,10 @@ class TritonBackend(Backend[Activations, Result]):
             return target
         has_wide_norm = attention.qk_norm and not attention.qk_norm.per_head
         qkv = self._stored(y, may_split=not (has_wide_norm or attention.output_gate))
-        self._attention.attend(self._attention.queries(qkv, attention, layer), qkv, attention, layer, target)
+        queries = self._attention.queries(qkv, attention, layer)
+        if self._spec.projector:
+            self.next_stage()
+        self._attention.attend(queries, qkv, attention, layer, target)
         return target
 
     def latent_heads(
@@ -123,7 +137,7 @@ class TritonBackend(Backend[Activations, Result]):
         return target
 
     def activation(self, y: Result, mlp: Mlp, then: Matrix, /) -> Activations:
-        assert isinstance(y, Pending)
+        assert not isinstance(y, _Queries)
         return self._matmuls.activated(y, mlp, then)
 
     def experts(
@@ -195,13 +209,22 @@ class TritonBackend(Backend[Activations, Result]):
         grid = program.counts["outputs"], ceil_div(width, 128)
         program.run(launch("rows.pool", grid, pointers, (width,), 1, ROW_WORDS=program.row_words, BLOCK=128))
 
+    def next_stage(self) -> None:
+        self.program.start_stage()
+
+    def export(self, y: Result | None) -> None:
+        rows = self._residual if y is None else self._stored(y)
+        self.program.run(Copy(rows.address, Address("logits"), self.program.rows * (4 * rows.size)))
+
     def finish(self) -> tuple[str, ProgramInterface]:
         buffers = buffer_names(len(self._spec.cache_groups))
         return write_module(self.functions(), buffers, self.program.tiles), self.interface()
 
     def functions(self) -> list[Function]:
         counts = [*self.program.counts, *map(choice_name, self.program.tiles.trials)]
-        found = [Function("record_forward", counts, self.program.commands)]
+        if self._spec.projector:
+            return [Function(stage_name(n), counts, ops) for n, ops in enumerate(self.program.stages)]
+        found = [Function("record_forward", counts, *self.program.stages)]
         if not self._spec.is_encoder:
             found.append(
                 Function(
@@ -237,8 +260,13 @@ class TritonBackend(Backend[Activations, Result]):
 
     def _input_of(self, matrix: Matrix) -> Activations:
         return self.program.activations(
-            matrix.role, matrix.input_size, self.model.packed(matrix).activations.rotated
+            matrix.role, matrix.input_size, self.model.input_encoding(matrix).rotated
         )
+
+    def _copy_embeddings(self, start: int, target: Floats, keeps_tokens: bool) -> Floats:
+        pointers = Address("embeddings", 4 * start), self.program.plan("extras"), target.address
+        self.program.run_on_rows("rows.embeddings", target.size, pointers, KEEPS_TOKENS=keeps_tokens)
+        return target
 
     def _lookup(self, table: Matrix, embedding: Embedding) -> Floats:
         program, layout = self.program, self.model.layouts[table.name]

@@ -13,6 +13,7 @@ from spurdog.compiler.backends.triton_gpu.launch import (
     ceil_div,
     launch,
 )
+from spurdog.compiler.backends.triton_gpu.lora import add_lora
 from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Program, Tunable
 from spurdog.compiler.backends.triton_gpu.tiles import Tile
 from spurdog.core.layouts import Layout
@@ -96,33 +97,48 @@ class Matmuls:
         parts = self._parts(y.matrix) if may_split else 1
         out = self._program.floats(y.matrix.role, y.matrix.output_size, parts)
         rows: Literal["heads", "all"] = "heads" if y.matrix.per_head else "all"
-        return replace(out, parts=self._launch(y, out.address, out.stride, parts=parts, rows=rows))
+        left = self._launch(y, out.address, out.stride, parts=parts, rows=rows)
+        return add_lora(self._program, *y, replace(out, parts=left))
 
-    def activated(self, y: Pending, mlp: Mlp, then: Matrix, routes: Routes | None = None) -> Activations:
+    def activated(
+        self, y: Pending | Floats, mlp: Mlp, then: Matrix, routes: Routes | None = None
+    ) -> Activations:
         program, copies = self._program, routes.top_k if routes else 1
         target = program.activations(
-            then.role, then.input_size, program.model.packed(then).activations.rotated, copies
+            then.role, then.input_size, program.model.input_encoding(then).rotated, copies
         )
         mlp = replace(mlp, intermediate_size=1, bias=False)  # So that more matmuls share a kernel.
-        if len(self._runs(y.matrix)) == 1:
-            self._launch(y, target.address, target.size, routes, mlp=mlp, rotates=target.rotated)
-            return target
-        both, pairs = program.floats(y.matrix.role, y.matrix.output_size, copies), program.rows * copies
-        self._launch(y, both.address, both.stride, routes, interleaved=True)
+        if isinstance(y, Pending):
+            is_mixed = len(self._runs(y.matrix)) > 1
+            if not (is_mixed or y.matrix in program.spec.lora_matrices):
+                self._launch(y, target.address, target.size, routes, mlp=mlp, rotates=target.rotated)
+                return target
+            both = program.floats(y.matrix.role, y.matrix.output_size, copies)
+            self._launch(y, both.address, both.stride, routes, interleaved=is_mixed)
+            y = add_lora(program, *y, both)
+        pairs = program.rows * copies
         grid = ceil_div(pairs, 4), ceil_div(target.size, 256)
         constants = {"MLP": mlp, "ROTATES": target.rotated, "ROWS": 4, "BLOCK": 256}
-        program.run(
-            launch(
-                "rows.activation",
-                grid,
-                (both.address, target.address),
-                (pairs, target.size),
-                4,
-                1,
-                **constants,
-            )
-        )
+        pointers, numbers = (y.address, target.address), (pairs, target.size)
+        program.run(launch("rows.activation", grid, pointers, numbers, 4, 1, **constants))
         return target
+
+    def clipped(self, x: Activations, matrix: Matrix) -> Floats:
+        program, parts = self._program, matrix.unfused()
+        whole = program.floats(f"clipped {matrix.role}", matrix.output_size)
+        for number, part in enumerate(parts):
+            own = program.activations("clipped", x.size, program.model.packed(part).activations.rotated)
+            bounds = program.weight(part.bounds.name)
+            program.run_on_rows(
+                "rows.clip_input", x.size, (x.address, bounds, own.address), ROTATES=own.rotated
+            )
+            y = self.stored(Pending(own, part))
+            start, spacing = (
+                (number * GROUP, len(parts)) if matrix.interleaved else (matrix.start_of(part.role), 1)
+            )
+            pointers = y.address, bounds, whole.address.plus(4 * start)
+            program.run_on_rows("rows.clip_output", y.size, pointers, whole.stride, SPACING=spacing)
+        return whole
 
     def weighted(self, y: Pending, out: Floats, routes: Routes) -> None:
         """Writes each pair's result, times its share, as a part of `out`."""
@@ -132,7 +148,9 @@ class Matmuls:
         """Writes the shared expert's result as the last part of `out`."""
         before = self._program.rows * (4 * routes.top_k)
         shares = routes.shares.plus(before) if gated else None
-        self._launch(y, out.address.plus(before * out.stride), out.stride, shares=shares, weighted=gated)
+        own = Floats(out.address.plus(before * out.stride), out.size, out.stride)
+        self._launch(y, own.address, own.stride, shares=shares, weighted=gated)
+        add_lora(self._program, *y, own, shares)
 
     def logits(self, y: Pending, head: LmHead) -> None:
         self._launch(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from spurdog.compiler.backends.triton_gpu.launch import Address, Command, Size, Symbol
+from spurdog.compiler.backends.triton_gpu.launch import Address, Command, Copy, Size, Symbol, ceil_div, launch
 from spurdog.compiler.backends.triton_gpu.tiles import Tile, Tiles
 from spurdog.core.layouts import PackedModel
 from spurdog.core.parameters import qualified
@@ -49,17 +49,35 @@ class Program:
         groups = len(model.spec.cache_groups)
         self.counts = {name: Symbol(name) for name in forward_counts(groups)}
         self.rows, self.row_words = self.counts["rows"], row_words(groups)
-        self.commands: list[tuple[Command, ...]] = []
+        self.stages: list[list[tuple[Command, ...]]] = []
+        """Only a vision tower has several."""
         self.tunable: dict[str, Tunable] = {}
         """The kernels that have a choice of tiles."""
         self.work_bytes = 0
         """For each row."""
         self._sections: dict[tuple[str, int], int] = {}
         self._weights, self._plan = weight_offsets(model), plan_offsets(self.counts, groups)
+        self.start_stage()
 
     def run(self, *commands: Command) -> None:
         """One op's. Layers whose ops differ only in their addresses share the code that records them."""
-        self.commands.append(commands)
+        self.stages[-1].append(commands)
+
+    def start_stage(self) -> None:
+        self.stages.append([(Copy(Address("upload"), Address("plan"), self.counts["words"] * 4),)])
+
+    def run_on_rows(
+        self, name: str, width: int, pointers: tuple[Address, ...], *numbers: Size, **constants: object
+    ) -> None:
+        """For a kernel that takes blocks of `width` values in any order."""
+        block = min(_BLOCK_VALUES, power_of_two(width))
+        rows = lines_per_program(block)
+        grid = ceil_div(self.rows, rows), ceil_div(width, block)
+        self.run(
+            launch(
+                name, grid, pointers, (self.rows, width, *numbers), 4, 1, **constants, ROWS=rows, BLOCK=block
+            )
+        )
 
     def choices(self, name: str, kernel: Tunable, rows: Symbol) -> list[tuple[Tile, Size]]:
         return self.tiles.choices(name, self.tunable.setdefault(name, kernel).default, rows)

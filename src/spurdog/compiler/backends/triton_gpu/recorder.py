@@ -21,7 +21,7 @@ from spurdog.core.errors import ModelError
 
 _COMMANDS = "%commands : !hal.command_buffer"
 _SCRATCH_POINTERS = 2  # Triton appends them to every kernel's arguments. Ours never read them.
-_PER_LAYER = re.compile(r"weights|pool\d+|states")
+_PER_LAYER = re.compile(r"weights|adapters|pool\d+|states")
 
 
 class Function(NamedTuple):

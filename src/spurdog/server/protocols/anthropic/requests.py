@@ -21,7 +21,7 @@ from spurdog.server.protocols.bodies import (
     parse_parts,
     unsupported,
 )
-from spurdog.server.protocols.conversation import Conversation, function_tool
+from spurdog.server.protocols.conversation import Conversation, Part, function_tool, image_part
 
 # Claude Code starts its system prompt with a line that varies, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
@@ -30,6 +30,32 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 class TextParam(StrictModel):
     type: Literal["text"]
     text: str
+
+
+class Base64Source(StrictModel):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(StrictModel):
+    type: Literal["url"]
+    url: str
+
+
+_SOURCES: Mapping[str, type[Base64Source | UrlSource]] = {"base64": Base64Source, "url": UrlSource}
+
+
+class ImageParam(StrictModel):
+    type: Literal["image"]
+    source: SkipValidation[Base64Source | UrlSource]
+
+    def as_part(self, where: FieldPath) -> Part:
+        """The bytes say which format they have, so `media_type` isn't needed."""
+        source = parse_by_type(_SOURCES, self.source, (*where, "source"))
+        return image_part(source.url if isinstance(source, UrlSource) else f"data:;base64,{source.data}")
+
+
+_RESULT_BLOCKS: Mapping[str, type[TextParam | ImageParam]] = {"text": TextParam, "image": ImageParam}
 
 
 class ThinkingParam(StrictModel):
@@ -47,13 +73,13 @@ class ToolUseParam(StrictModel):
 class ToolResultParam(StrictModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: SkipValidation[str | list[TextParam]] = ""
+    content: SkipValidation[str | list[TextParam | ImageParam]] = ""
     is_error: bool = False
 
 
 _BLOCKS: Mapping[str, Mapping[str, type[StrictModel]]] = {
     "system": {"text": TextParam},
-    "user": {"text": TextParam, "tool_result": ToolResultParam},
+    "user": {"text": TextParam, "image": ImageParam, "tool_result": ToolResultParam},
     "assistant": {
         "text": TextParam,
         "tool_use": ToolUseParam,
@@ -65,7 +91,9 @@ _BLOCKS: Mapping[str, Mapping[str, type[StrictModel]]] = {
 
 class MessageParam(StrictModel):
     role: Literal["user", "assistant", "system"]
-    content: SkipValidation[str | list[TextParam | ThinkingParam | ToolUseParam | ToolResultParam]]
+    content: SkipValidation[
+        str | list[TextParam | ImageParam | ThinkingParam | ToolUseParam | ToolResultParam]
+    ]
 
 
 class ToolParam(StrictModel):
@@ -165,25 +193,24 @@ class CountTokensRequest(TemplateFields):
         conversation = Conversation()
         system = [_BILLING_LINE.sub("", text) for text in _texts(self.system, ("system",))]
         if any(system):
-            conversation.add_text("system", filter(None, system))
+            conversation.add_content("system", filter(None, system))
         for n, fields in enumerate(self.messages):
             message = validate(MessageParam, fields, ("messages", n))
             blocks = parse_parts(_BLOCKS[message.role], message.content, ("messages", n, "content"), "text")
             if not blocks:
-                conversation.add_text(message.role, [])
+                conversation.add_content(message.role, [])
             for block, where in blocks:
                 match block:
                     case TextParam():
-                        conversation.add_text(message.role, [block.text])
+                        conversation.add_content(message.role, [block.text])
+                    case ImageParam():
+                        conversation.add_content(message.role, [block.as_part(where)])
                     case ThinkingParam():
                         conversation.add_reasoning([block.thinking])
                     case ToolUseParam():
                         conversation.add_tool_call(block.id, block.name, block.input)
                     case ToolResultParam():
-                        texts = _texts(block.content, (*where, "content"))
-                        conversation.add_tool_result(
-                            block.tool_use_id, ["The tool failed:"] * block.is_error + texts
-                        )
+                        conversation.add_tool_result(block.tool_use_id, _result_parts(block, where))
         return conversation.messages()
 
     def _reject_context_edits(self) -> None:
@@ -202,6 +229,12 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
         if wanted is None:
             return None
         return {"type": "json_schema", "json_schema": {"name": "output", "schema": wanted.json_schema}}
+
+
+def _result_parts(result: ToolResultParam, where: FieldPath) -> list[Part]:
+    blocks = parse_parts(_RESULT_BLOCKS, result.content, (*where, "content"), "text")
+    parts = [block.text if isinstance(block, TextParam) else block.as_part(at) for block, at in blocks]
+    return ["The tool failed:", *parts] if result.is_error else parts
 
 
 def _texts(content: object, where: FieldPath) -> list[str]:

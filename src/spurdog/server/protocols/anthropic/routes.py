@@ -22,4 +22,4 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
     @app.post(f"{PATH}/count_tokens", **schema.of(TokenCount, request=CountTokensRequest, error=MessageError))
     async def count_message_tokens(request: Request) -> Response:
         """Counts the tokens of a conversation's prompt."""
-        return await service.handle_tokenization(request, count_tokens)
+        return await service.handle_call(request, count_tokens)

@@ -125,6 +125,7 @@ class Model(TypedDict):
     id: str
     object: Literal["model"]
     created: int
+    parent: str | None
     owned_by: str
     max_model_len: int
     task: Literal["generate", "embed", "rerank"]

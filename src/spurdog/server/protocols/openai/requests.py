@@ -70,9 +70,19 @@ class TextPart(TypedDict):
     text: str
 
 
+class ImageUrl(TypedDict):
+    url: str
+    detail: NotRequired[Literal["auto", "low", "high"]]
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[str | list[TextPart] | None]
+    content: NotRequired[str | list[TextPart | ImagePart] | None]
     name: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
     tool_calls: NotRequired[list[dict[str, Any]] | None]

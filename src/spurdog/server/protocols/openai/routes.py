@@ -17,9 +17,11 @@ from spurdog.server.protocols.openai.requests import ChatRequest, CompletionRequ
 def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
     created = datetime.now(UTC)
 
-    def describe(llm: LLM) -> replies.Model:
+    def describe(llm: LLM, name: str) -> replies.Model:
+        """`name` is the model's, or one of its adapters'."""
         return {
-            "id": llm.name,
+            "id": name,
+            "parent": None if name == llm.name else llm.name,
             "object": "model",
             "created": int(created.timestamp()),
             "owned_by": "spurdog",
@@ -27,7 +29,7 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
             "task": llm.info.task,
             "type": "model",
             "lifecycle": "active",
-            "display_name": llm.name,
+            "display_name": name,
             "created_at": f"{created:%Y-%m-%dT%H:%M:%SZ}",
             "max_input_tokens": llm.max_context,
             "max_tokens": llm.max_context,
@@ -49,12 +51,14 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
     @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models", **schema.of(replies.ModelList))
     async def list_models() -> Response:
-        """Lists the models. The first is the default."""
-        data = [describe(llm) for llm in service.llms]
+        """Lists the models and their LoRA adapters. The first is the default."""
+        data = [describe(llm, name) for llm in service.llms for name in (llm.name, *llm.loras)]
         ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]}
         return json_response({"object": "list", "data": data, "has_more": False, **ends})
 
     @app.get("/v1/models/{name:path}", **schema.of(replies.Model))
     async def retrieve_model(name: str) -> Response:
         """Describes a model."""
-        return json_response(describe(service.find(name)))
+        found = service.find(name)
+        base = next((llm for llm in service.llms if found.name in llm.loras), found)
+        return json_response(describe(base, found.name))

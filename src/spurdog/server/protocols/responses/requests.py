@@ -19,7 +19,7 @@ from spurdog.server.protocols.bodies import (
     reasoning_variables,
     unsupported,
 )
-from spurdog.server.protocols.conversation import Conversation, function_tool
+from spurdog.server.protocols.conversation import Conversation, Part, function_tool, image_part
 
 STATELESS = "This server stores nothing. Send the whole conversation in input, with store false."
 _NO_LOGPROBS = "/v1/chat/completions has logprobs."
@@ -35,16 +35,32 @@ class InputRefusal(StrictModel):
     text: str = Field(alias="refusal")
 
 
+class InputImage(StrictModel):
+    type: Literal["input_image"]
+    image_url: str | None = None
+    file_id: str | None = Field(default=None, description="It is not supported.")
+    detail: str | None = None
+
+    def as_part(self, where: FieldPath) -> Part:
+        if self.file_id or not self.image_url:
+            name = ".".join(map(str, where))
+            raise APIError(
+                400, f"{name} needs an image_url, and no file_id: this server has no files.", param=name
+            )
+        return image_part(self.image_url, self.detail)
+
+
 _PARTS: Mapping[str, type[InputText | InputRefusal]] = {
     **dict.fromkeys(["input_text", "output_text", "reasoning_text", "summary_text", "text"], InputText),
     "refusal": InputRefusal,
 }
+_CONTENT: Mapping[str, type[InputText | InputRefusal | InputImage]] = {**_PARTS, "input_image": InputImage}
 
 
 class InputMessage(StrictModel):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: SkipValidation[str | list[InputText | InputRefusal]]
+    content: SkipValidation[str | list[InputText | InputImage | InputRefusal]]
 
 
 class InputCall(StrictModel):
@@ -57,7 +73,7 @@ class InputCall(StrictModel):
 class InputCallOutput(StrictModel):
     type: Literal["function_call_output"]
     call_id: str
-    output: SkipValidation[str | list[InputText]]
+    output: SkipValidation[str | list[InputText | InputImage]]
 
 
 class InputReasoning(StrictModel):
@@ -146,18 +162,18 @@ class ResponsesRequest(SamplingFields, TemplateFields):
             raise APIError(400, message, param="input")
         conversation = Conversation()
         if self.instructions:
-            conversation.add_text("system", [self.instructions])
+            conversation.add_content("system", [self.instructions])
         for n, fields in enumerate(items):
             if isinstance(fields, dict) and fields.get("type") == "item_reference":
                 raise unsupported(f"input.{n}.type", "item_reference", STATELESS)
             match item := parse_by_type(_ITEMS, fields, ("input", n), "message"):
                 case InputMessage():
                     role = "system" if item.role == "developer" else item.role
-                    conversation.add_text(role, _texts(item.content, ("input", n, "content")))
+                    conversation.add_content(role, _content(item.content, ("input", n, "content")))
                 case InputCall():
                     conversation.add_tool_call(item.call_id, item.name, item.arguments)
                 case InputCallOutput():
-                    conversation.add_tool_result(item.call_id, _texts(item.output, ("input", n, "output")))
+                    conversation.add_tool_result(item.call_id, _content(item.output, ("input", n, "output")))
                 case InputReasoning():
                     name = "content" if item.content else "summary"
                     if texts := _texts(getattr(item, name), ("input", n, name)):
@@ -205,6 +221,11 @@ class ResponsesRequest(SamplingFields, TemplateFields):
         if wanted is None or wanted.get("type") != "json_schema":
             return wanted
         return {"type": "json_schema", "json_schema": {key: wanted[key] for key in wanted if key != "type"}}
+
+
+def _content(content: object, where: FieldPath) -> list[Part]:
+    parts = parse_parts(_CONTENT, content, where, "input_text")
+    return [part.as_part(at) if isinstance(part, InputImage) else part.text for part, at in parts]
 
 
 def _texts(content: object, where: FieldPath) -> list[str]:

@@ -48,12 +48,12 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
     @app.post("/tokenize", **schema.of(Tokenized, request=TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         """Gives the ids that a prompt or a conversation is generated from."""
-        return await service.handle_tokenization(request, _tokenize)
+        return await service.handle_call(request, _tokenize)
 
     @app.post("/detokenize", **schema.of(Detokenized, request=DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         """Gives the text of token ids, control tokens included."""
-        return await service.handle_tokenization(request, _detokenize)
+        return await service.handle_call(request, _detokenize)
 
 
 def _tokenize(llm: LLM, fields: dict[str, Any]) -> dict[str, object]:

@@ -10,10 +10,12 @@ import triton.language as tl
 
 from spurdog.compiler.backends.triton_gpu.kernels.common import (
     BF16,
+    EXTRA_WORDS,
     F32,
     I32,
     INFINITY,
     LOG2_E,
+    VISIBLE_END,
     Const,
     Int,
     Tensor,
@@ -53,9 +55,9 @@ def _finish(
 
 @triton.jit
 def attend(
-    queries: BF16, pool: BF16, items: I32, tables: I32, biases: F32, gates: F32, sinks: F32, out: BF16,
-    partials: F32, page_size: Int, gate_stride: Int, A: Const, PLACE: Const, ROTATES: Const, SEGMENT: Const,
-    BY_SEGMENT: Const, PROGRAMS: Const, BM: Const, BN: Const,
+    queries: BF16, pool: BF16, items: I32, tables: I32, extras: I32, biases: F32, gates: F32, sinks: F32,
+    out: BF16, partials: F32, page_size: Int, gate_stride: Int, A: Const, PLACE: Const, ROTATES: Const,
+    SEGMENT: Const, BY_SEGMENT: Const, PROGRAMS: Const, BM: Const, BN: Const,
 ) -> None:  # fmt: skip
     """BM of an item's queries that share a KV head. They take PROGRAMS for each KV head."""
     D: Const = A.padded_head_dim
@@ -80,6 +82,10 @@ def attend(
     if A.sliding_window is not None:
         start = tl.maximum(start, position + 1 - A.sliding_window)
         end = tl.minimum(end, position + height - 1 + A.sliding_window)
+    if A.image_blocks:
+        ends = tl.load(extras + (first + own - position) * EXTRA_WORDS + VISIBLE_END)
+        if not BY_SEGMENT:
+            end = tl.max(ends)
     queries += (row.to(tl.int64) * A.num_heads + head) * D
     q = tl.load(queries + d, live & (d < V), 0.0)
     if V < D:
@@ -105,9 +111,12 @@ def attend(
             scores = tl.dot(rotary, tl.load(cached + extra, exists[:, None] & (extra < D), 0.0).T, scores)
         else:
             v = tl.load(cached + PAGE * D + d, exists[:, None] & (d < V), 0.0)
-        seen = key[None, :] <= own if A.causal else exists[None, :]
+        if A.image_blocks:
+            seen, distance = key[None, :] < ends, own - key[None, :]
+        else:
+            seen, distance = key[None, :] <= own if A.causal else exists[None, :], tl.abs(own - key[None, :])
         if A.sliding_window is not None:
-            seen &= tl.abs(own - key[None, :]) < A.sliding_window
+            seen &= distance < A.sliding_window
         if not IS_PLAIN:
             scores *= A.scale
         if A.relative_bias is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from spurdog.core import recording
+from spurdog.core import bundle, recording
 
 BF16: Any = tl.pointer_type(tl.bfloat16)
 F32: Any = tl.pointer_type(tl.float32)
@@ -17,6 +17,9 @@ Tensor: Any = tl.tensor
 LOG2_E = Const(1.4426950408889634)
 INFINITY = Const(float("inf"))
 LOWEST_KEY = Const(-(2**31))
+EXTRA_WORDS = Const(bundle.EXTRA_WORDS)
+ADAPTER, EMBEDDING_START = Const(int(bundle.Extra.ADAPTER)), Const(int(bundle.Extra.EMBEDDING))
+VISIBLE_END, POSITIONS = Const(int(bundle.Extra.VISIBLE_END)), Const(int(bundle.Extra.POSITIONS))
 power_of_two = triton.constexpr_function(recording.power_of_two)
 
 
@@ -65,6 +68,12 @@ def encode(values: Tensor, ROTATED: Const) -> Tensor:
         values = hadamard(values)
     groups = values.to(tl.bfloat16).reshape(values.numel // 32, 4, 2, 2, 2)
     return groups.permute(0, 2, 4, 1, 3).reshape(values.shape)
+
+
+@triton.jit
+def natural_order(values: Tensor) -> Tensor:
+    """Undoes `encode`'s reordering."""
+    return values.reshape(values.numel // 32, 2, 2, 4, 2).permute(0, 3, 1, 4, 2).reshape(values.shape)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from spurdog.compiler.backends.triton_gpu.kernels.common import (
     encode,
     hadamard,
     mlp_activation,
+    natural_order,
     softcap,
 )
 from spurdog.compiler.backends.triton_gpu.kernels.unpacking import unpack
@@ -157,7 +158,7 @@ def lookup(
     inside, panel = live[:, None] & (at < width), table + (word // 32).to(tl.int64) * panel_words
     if LAYOUT.bits == 16:
         values = tl.load((panel.to(BF16) + word % 32 * width)[:, None] + at, inside, 0.0)
-        values = values.reshape(ROWS, BLOCK // 32, 2, 2, 4, 2).permute(0, 1, 4, 2, 5, 3)
+        values = natural_order(values)
     else:
         group = tl.minimum(tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32), width // 32 - 1)
         values = unpack(

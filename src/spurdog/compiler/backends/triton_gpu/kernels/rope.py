@@ -8,9 +8,11 @@ import triton.language as tl
 
 from spurdog.compiler.backends.triton_gpu.kernels.common import (
     BF16,
+    EXTRA_WORDS,
     F32,
     I32,
     I64,
+    POSITIONS,
     Const,
     Int,
     Tensor,
@@ -24,12 +26,20 @@ from spurdog.compiler.backends.triton_gpu.kernels.common import (
 @triton.jit
 def rope_table(
     frequencies: I64, plan: I32, table: F32, rows: Int, ROW_WORDS: Const, PAIRS: Const, FACTOR: Const,
-    HALF: Const, ROWS: Const,
+    HAS_AXES: Const, HALF: Const, ROWS: Const,
 ) -> None:  # fmt: skip
-    """For each row: cosines, then sines. Angles are in fixed point, so whole turns overflow away exactly."""
+    """For each row: cosines, then sines. Angles are in fixed point, so whole turns overflow away exactly.
+
+    With HAS_AXES, `plan` is the rows' extras.
+    """
     row, live = row_block(rows, ROWS)
     pair = tl.arange(0, power_of_two(HALF))[None, :]
-    turns = tl.load(frequencies + pair, pair < PAIRS, 0) * tl.load(plan + row * ROW_WORDS + 1, live, 0)
+    if HAS_AXES:
+        axis = tl.load(frequencies + PAIRS + pair, pair < PAIRS, 0)
+        position = tl.load(plan + row * EXTRA_WORDS + POSITIONS + axis, live, 0)
+    else:
+        position = tl.load(plan + row * ROW_WORDS + 1, live, 0)
+    turns = tl.load(frequencies + pair, pair < PAIRS, 0) * position
     angle = (turns >> 32).to(tl.int32).to(tl.float32) * (6.283185307179586 / 2**32)
     factor, table = tl.where(pair < PAIRS, FACTOR, 1.0), table + row * (2 * HALF) + pair
     tl.store(table, tl.cos(angle) * factor, live & (pair < HALF))

@@ -5,6 +5,8 @@ import triton.language as tl
 
 from spurdog.compiler.backends.triton_gpu.kernels.common import (
     BF16,
+    EMBEDDING_START,
+    EXTRA_WORDS,
     F32,
     I32,
     Const,
@@ -14,6 +16,7 @@ from spurdog.compiler.backends.triton_gpu.kernels.common import (
     encode,
     inverse_rms,
     mlp_activation,
+    natural_order,
     row_block,
     sum_parts,
 )
@@ -72,12 +75,50 @@ def add_norm(
 def activation(
     gate_up: F32, x: BF16, rows: Int, width: Int, MLP: Const, ROTATES: Const, ROWS: Const, BLOCK: Const
 ) -> None:
-    """For a gate and an up projection whose layouts differ. Otherwise the matmul does this."""
+    """For a result that had to be stored, as when two layouts differ. Otherwise the matmul does this."""
+    COUNT: Const = 2 if MLP.gated else 1
     row, live = row_block(rows, ROWS)
-    at = tl.program_id(1) * (2 * BLOCK) + tl.arange(0, 2 * BLOCK)[None, :]
-    hidden = mlp_activation(tl.load(gate_up + row * (2 * width) + at, live & (at < 2 * width), 0.0), MLP)
+    at = tl.program_id(1) * (COUNT * BLOCK) + tl.arange(0, COUNT * BLOCK)[None, :]
+    given = tl.load(gate_up + row * (COUNT * width) + at, live & (at < COUNT * width), 0.0)
+    hidden = mlp_activation(given, MLP)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     tl.store(x + row * width + at, encode(hidden, ROTATES), live & (at < width))
+
+
+@triton.jit
+def embeddings(
+    source: F32, extras: I32, out: F32, rows: Int, width: Int, KEEPS_TOKENS: Const, ROWS: Const, BLOCK: Const
+) -> None:
+    """Copies a part of each row's input embedding."""
+    row, live = row_block(rows, ROWS)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    start = tl.load(extras + row * EXTRA_WORDS + EMBEDDING_START, live, 0)
+    inside = (start > 0 if KEEPS_TOKENS else live) & (at < width)
+    tl.store(out + row * width + at, tl.load(source + start + at, inside), inside)
+
+
+@triton.jit
+def clip_input(
+    x: BF16, bounds: F32, out: BF16, rows: Int, width: Int, ROTATES: Const, ROWS: Const, BLOCK: Const
+) -> None:
+    row, live = row_block(rows, ROWS)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = natural_order(tl.load(x + row * width + at, live & (at < width), 0.0)).to(tl.float32)
+    values = tl.clamp(values, tl.load(bounds), tl.load(bounds + 1))
+    tl.store(out + row * width + at, encode(values, ROTATES), live & (at < width))
+
+
+@triton.jit
+def clip_output(
+    y: F32, bounds: F32, out: F32, rows: Int, width: Int, out_stride: Int, SPACING: Const, ROWS: Const,
+    BLOCK: Const,
+) -> None:  # fmt: skip
+    """The groups go SPACING groups apart."""
+    row, live = row_block(rows, ROWS)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = tl.load(y + row * width + at, live & (at < width), 0.0)
+    values = tl.clamp(values, tl.load(bounds + 2), tl.load(bounds + 3))
+    tl.store(out + row * out_stride + at // 32 * (32 * SPACING) + at % 32, values, live & (at < width))
 
 
 @triton.jit

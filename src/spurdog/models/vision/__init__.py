@@ -1,0 +1,5 @@
+"""One file for each family of vision towers."""
+
+from spurdog.models.vision import gemma3, gemma4, idefics3, qwen3_vl
+
+TOWERS = (idefics3.TOWER, gemma3.TOWER, gemma4.TOWER, qwen3_vl.TOWER)

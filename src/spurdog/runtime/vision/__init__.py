@@ -1,0 +1,1 @@
+"""Runs a vision tower, in pieces."""

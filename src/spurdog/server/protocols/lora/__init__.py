@@ -1,0 +1,1 @@
+"""vLLM's routes for LoRA adapters."""

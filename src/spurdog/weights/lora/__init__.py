@@ -1,0 +1,1 @@
+"""Reads LoRA adapters, and packs them as `core.lora` describes."""
