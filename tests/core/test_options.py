@@ -39,8 +39,8 @@ BAD = {
 
 
 def test_every_option_is_typed_read_and_tested():
-    # The text layer makes these two into a guide.
-    sampling = Options.__annotations__.keys() - {"response_format", "structured_outputs"}
+    # The first two become a grammar, and the model looks the adapter up.
+    sampling = Options.__annotations__.keys() - {"response_format", "structured_outputs", "lora"}
     assert sampling == {field.name for field in dataclasses.fields(SamplingParams)} == BAD.keys()
 
 

@@ -116,7 +116,7 @@ def test_pytorch_shards_and_the_template_for_tools_are_fetched(hub, cache):
     [
         ("config.json", TINY | {"model_type": "mamba"}, "'mamba' is not supported"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "'NVFP4' is not supported"),
-        ("adapter_config.json", {}, "has adapter_config.json"),
+        ("adapter_config.json", {}, "weights and adapter_config.json"),
         ("modules.json", [{"type": "sentence_transformers.models.Pooling", "path": ""}], "modules Pooling"),
     ],
 )

@@ -85,7 +85,7 @@ def test_parts_developer_and_null_content_mean_what_their_plain_forms_do(process
         ([{"role": ["user"], "content": "x"}], "role must be one of"),
         ([{"role": "user"}], "content is required"),
         (user(5), "must be text or a list"),
-        (user([{"type": "image_url", "image_url": {}}]), "'image_url'.*only text"),
+        (user([{"type": "image_url", "image_url": {}}]), "is an image.*only text"),
         (user([{"type": "text"}]), "text must be text"),
         (user("a\ud800"), "lone surrogate, U\\+D800"),
         ([{"role": "assistant", "tool_calls": [{}]}], "function must be an object"),

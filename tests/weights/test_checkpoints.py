@@ -139,7 +139,7 @@ def test_other_tensors_are_left_out_and_named_unless_they_are_buffers(tiny_model
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("adapter_config.json", {"peft_type": "LORA"}, "adapter_config.json.*merge_and_unload"),
+        ("adapter_config.json", {"peft_type": "LORA"}, "adapter_config.json.*has been merged"),
         ("modules.json", modules("Transformer", "Router"), "modules Transformer, Router"),
         (
             "1_Pooling/config.json",

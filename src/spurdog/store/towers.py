@@ -11,6 +11,7 @@ from spurdog.core.bundle import IMAGE_PROCESSOR, VISION, WEIGHTS
 from spurdog.core.errors import ModelError
 from spurdog.core.files import read_object
 from spurdog.core.layouts import PackedModel
+from spurdog.core.spec import ModelSpec
 from spurdog.store import cache
 from spurdog.store.manifest import check_weights, read_manifest, weights_size, write_manifest
 
@@ -54,10 +55,18 @@ def read_tower(folder: Path, model: PackedModel) -> PackedModel | None:
         return None
     tower, text = read_manifest(folder / VISION).model, model.spec
     check_weights(folder / VISION, tower)
-    head = tower.spec.projector
-    # The kernels check no bounds.
-    if not head or head.output_size != text.hidden_size or head.inputs.pad_token >= text.vocab_size:
+    if not _suits(tower.spec, text):
         raise ModelError(
             f"{folder / VISION} is not this model's vision tower. Copy or compile the bundle again."
         )
     return tower
+
+
+def _suits(tower: ModelSpec, text: ModelSpec) -> bool:
+    """The kernels check no bounds."""
+    if not (head := tower.projector) or not set(head.deepstack) <= set(range(len(tower.layers))):
+        return False
+    sees_whole_crops = all(each.image_blocks and not each.causal for _, each in tower.attentions)
+    return (
+        sees_whole_crops and head.output_size == text.hidden_size and head.inputs.pad_token < text.vocab_size
+    )

@@ -18,7 +18,7 @@ from spurdog.core.progress import progress
 from spurdog.core.spec import ModelSpec
 from spurdog.weights import archive
 from spurdog.weights.quantize import Bytes, pack_floats, pack_quantized
-from spurdog.weights.reader import FloatReader, Floats, Quantized, WeightReader
+from spurdog.weights.reader import Floats, Quantized, TensorReader, WeightReader
 
 _TASK_VALUES = 1 << 21  # Read at a time.
 _PIECE_VALUES = 1 << 17  # Quantized at a time, so that the temporaries stay in the CPU's cache.
@@ -55,7 +55,7 @@ def widened_types(reader: WeightReader, model: PackedModel) -> dict[str, int]:
     return dict(+counts)
 
 
-def write_weights(reader: FloatReader, model: PackedModel, path: Path) -> None:
+def write_weights(reader: TensorReader, model: PackedModel, path: Path) -> None:
     sizes = model.parameter_sizes
     header, offsets = archive.header(sizes)
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
@@ -84,7 +84,7 @@ def write_weights(reader: FloatReader, model: PackedModel, path: Path) -> None:
     assert all(ends[name] == offsets[name] + size for name, size in sizes.items())
 
 
-def _tasks(reader: FloatReader, model: PackedModel) -> Iterator[tuple[str, _Task]]:
+def _tasks(reader: TensorReader, model: PackedModel) -> Iterator[tuple[str, _Task]]:
     for parameter in model.spec.parameters:
         if isinstance(parameter, FloatParameter):
             for tensor, axis in parameter.pieces:
@@ -96,7 +96,7 @@ def _tasks(reader: FloatReader, model: PackedModel) -> Iterator[tuple[str, _Task
             yield parameter.bias_name, partial(_read_biases, reader, parameter)
 
 
-def _matrix_tasks(reader: FloatReader, model: PackedModel, matrix: Matrix) -> Iterator[_Task]:
+def _matrix_tasks(reader: TensorReader, model: PackedModel, matrix: Matrix) -> Iterator[_Task]:
     at_once = len(matrix.segments) if matrix.interleaved else 1
     count = GROUP * max(1, _TASK_VALUES // (GROUP * at_once * matrix.inputs.padded))
     packers = [
@@ -105,9 +105,7 @@ def _matrix_tasks(reader: FloatReader, model: PackedModel, matrix: Matrix) -> It
             reader,
             tensor,
             layout,
-            isinstance(reader, WeightReader)
-            and matrix.inputs.is_unchanged
-            and reader.stored_layout(tensor) == layout,
+            matrix.inputs.is_unchanged and reader.stored_layout(tensor) == layout,
         )
         for tensor in matrix.weights
         for layout in [model.layouts[tensor.name]]
@@ -134,7 +132,7 @@ def _interleave(tasks: tuple[_Task, ...]) -> Bytes:
 
 
 def _pack_rows(
-    reader: FloatReader,
+    reader: TensorReader,
     tensor: Tensor,
     layout: Layout,
     is_kept: bool,
@@ -156,7 +154,6 @@ def _pack_rows(
         return padded
 
     if is_kept:
-        assert isinstance(reader, WeightReader)
         codes, factors = reader.read_quantized(tensor, rows)
         padded = Quantized(arranged(codes, layout.offset), tuple(map(arranged, factors)))
         packed = pack_quantized(padded, layout)
@@ -168,7 +165,7 @@ def _pack_rows(
     return packed.reshape(len(order) // GROUP, -1)
 
 
-def _read_piece(reader: FloatReader, tensor: Tensor, axis: AnyAxis, transposed: bool) -> Floats:
+def _read_piece(reader: TensorReader, tensor: Tensor, axis: AnyAxis, transposed: bool) -> Floats:
     return pad_axis(reader.read(tensor).T if transposed else reader.read(tensor), axis)
 
 
@@ -179,7 +176,7 @@ def pad_axis(values: Floats, last_axis: AnyAxis) -> Floats:
     return np.ascontiguousarray(np.where(order < 0, np.float32(0), values[..., order]))
 
 
-def _read_biases(reader: FloatReader, matrix: Matrix) -> Floats:
+def _read_biases(reader: TensorReader, matrix: Matrix) -> Floats:
     panels = []
     for tensor, (_, outputs) in zip(matrix.biases, matrix.segments, strict=True):
         rows = (slice(n * outputs.length, (n + 1) * outputs.length) for n in range(matrix.count))

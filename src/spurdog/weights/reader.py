@@ -48,8 +48,14 @@ class Stored(Protocol):
     def quantized(self, rows: slice) -> Quantized: ...
 
 
-class FloatReader(Protocol):
+class TensorReader(Protocol):
+    """What the packer needs of a `WeightReader`."""
+
     def read(self, tensor: Tensor, rows: slice = ...) -> Floats: ...
+
+    def stored_layout(self, tensor: Tensor) -> Layout | None: ...
+
+    def read_quantized(self, tensor: Tensor, rows: slice) -> Quantized: ...
 
 
 class WeightReader(ABC):

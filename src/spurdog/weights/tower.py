@@ -17,7 +17,7 @@ from spurdog.models.vision.tower import Tensors, Tower, stored
 from spurdog.weights.files import PROCESSOR_FILES
 from spurdog.weights.gguf.header import Header
 from spurdog.weights.gguf.tensors import GgufTensor
-from spurdog.weights.reader import Floats, Stored
+from spurdog.weights.reader import Floats, Quantized, Stored
 from spurdog.weights.stored import StoredTensor
 
 
@@ -48,6 +48,12 @@ class TowerReader:
         if not np.isfinite(values).all():
             raise ModelError(f"Its {tensor.name} holds NaN or infinity.")
         return values
+
+    def stored_layout(self, tensor: Tensor) -> None:
+        return None
+
+    def read_quantized(self, tensor: Tensor, rows: slice) -> Quantized:
+        raise TypeError("It keeps no tensor as it is stored.")
 
     def _get(self, name: str) -> Floats:
         found = next(

@@ -124,7 +124,7 @@ def test_the_longest_stops_still_match(kinds, tail):
 
 
 def replies(processor, count, **options):
-    request = chat_request(processor, ASK, options)
+    request = chat_request(processor, None, ASK, options)
     return lambda: [
         Reply(PROMPT, request.params, 10**6, processor, request.output_format) for _ in range(count)
     ]

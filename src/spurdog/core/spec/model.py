@@ -151,8 +151,6 @@ class ModelSpec:
             raise ValueError("no layer has attention")
         if self.has_mtp and (self.is_encoder or self.embedding != Embedding() or not self._mtp_layer()):
             raise ValueError("it has no place for multi-token prediction")
-        if self.projector and not all(0 <= layer < len(self.layers) for layer in self.projector.deepstack):
-            raise ValueError("DeepStack takes a layer that the tower lacks")
         size = self.embedding.per_layer and self.embedding.per_layer.size
         for layer, branch in self.branches:
             if isinstance(branch, PerLayerInput) and branch.size != size:

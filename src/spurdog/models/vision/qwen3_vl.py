@@ -11,7 +11,7 @@ from spurdog.core.images import Floats
 from spurdog.core.parameters import Tensor
 from spurdog.core.spec import ImageInputs, ModelSpec, Projector
 from spurdog.models.common.config import Config
-from spurdog.models.common.decoder import head_dim
+from spurdog.models.common.decoder import head_dim, num_layers
 from spurdog.models.common.rope import rope_section
 from spurdog.models.vision.tower import (
     GGUF_TENSORS,
@@ -41,7 +41,7 @@ def qwen3_vl(config: Config, text: ModelSpec) -> ModelSpec:
     own = vision_config(config, **_DEFAULTS, deepstack_visual_indexes=[8, 16, 24])
     own = own.renamed(num_hidden_layers="depth", num_attention_heads="num_heads")
     deepstack = () if is_hybrid else tuple(own.counts("deepstack_visual_indexes"))
-    if list(deepstack) != sorted(set(deepstack)) or len(deepstack) > len(text.layers):
+    if list(deepstack) != [n for n in range(num_layers(own)) if n in deepstack][: len(text.layers)]:
         raise ValueError("its DeepStack layers are out of order, or too many")
     usual = [11, 11, 10] if is_hybrid else [24, 20, 20]
     time, height, width = rope_section(config.section("text_config")).counts("mrope_section") or usual
