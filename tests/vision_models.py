@@ -167,7 +167,12 @@ def write_vision_model(folder, name, periodic=False):
 
 
 def picture(width=53, height=37, seed=0):
-    return PIL.Image.fromarray(np.random.RandomState(seed).randint(0, 256, (height, width, 3), np.uint8))
+    """Large patches of colour, which pooling doesn't average away, with noise on them."""
+    random = np.random.RandomState(seed)
+    colours = random.randint(0, 2, (3, 3, 3))[np.arange(height) * 3 // height][
+        :, np.arange(width) * 3 // width
+    ]
+    return PIL.Image.fromarray((colours * 191 + random.randint(0, 65, (height, width, 3))).astype(np.uint8))
 
 
 def encoded(image, kind="PNG", **options):

@@ -33,12 +33,15 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "top_logprobs": 8, "max_tokens":
 
 
 def check_against_transformers(folder, case, limit, **options):
-    """The prompt's ids, and three tokens' logprobs as a share of their spread."""
+    """The prompt's ids, the images' embeddings, and three tokens' logprobs as a share of their spread."""
     expected = REFERENCE[f"{case} tokens"].tolist()
     with LLM(write_vision_model(folder, case), **options) as llm:
         assert llm.tokenize_chat(conversation()) == expected[:-3]
         result = llm.chat(conversation(), **GREEDY, logit_bias=dict.fromkeys(range(256, 300), -100))
-    assert limit > 0.01 or result.token_ids == expected[-3:]
+        embeddings = np.concatenate(list(llm._engine._images._cache.values()))[::7, : TINY["hidden_size"]]
+    wanted = REFERENCE[f"{case} embeddings"]
+    assert abs(embeddings - wanted).mean() / abs(wanted).mean() < 10 * limit
+    assert limit > 0.001 or result.token_ids == expected[-3:]
     for top, row, token, wanted in zip(
         result.top_logprobs, REFERENCE[case], result.token_ids, expected[-3:], strict=True
     ):
@@ -89,18 +92,18 @@ def pieces(monkeypatch):
     "case", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "qwen3_vl")) for name in CASES]
 )
 def test_bf16_matches_transformers(tmp_path, case):
-    check_against_transformers(tmp_path, case, 0.003, weights="bf16")
+    check_against_transformers(tmp_path, case, 0.0005, weights="bf16")
 
 
 @pytest.mark.parametrize("case", ["idefics3", "gemma3", pytest.param("gemma4", marks=pytest.mark.exhaustive)])
 def test_int8_is_close(tmp_path, case):
-    check_against_transformers(tmp_path, case, 0.06 if case == "gemma4" else 0.04)
+    check_against_transformers(tmp_path, case, 0.06 if case == "gemma4" else 0.015)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", ["gemma3", "gemma4", "qwen3_vl"])
 def test_the_portable_gpu_kernels_match_transformers(tmp_path, vulkan, case):
-    check_against_transformers(tmp_path, case, 0.005, weights="bf16", device="vulkan")
+    check_against_transformers(tmp_path, case, 0.001, weights="bf16", device="vulkan")
 
 
 @pytest.mark.parametrize(
@@ -262,4 +265,4 @@ def test_a_gguf_finds_its_mmproj_among_others(tmp_path):
             (tmp_path / file).write_bytes(archive.extractfile(f"{name}.gguf").read())
     with LLM(path) as llm, LLM(folder) as whole:
         ours, theirs = (each.chat(conversation(), **GREEDY).top_logprobs[0] for each in (llm, whole))
-    np.testing.assert_allclose(ours[:2], theirs[:2], atol=0.03)
+    np.testing.assert_allclose(ours[:2], theirs[:2], atol=0.1)

@@ -28,7 +28,9 @@ def test_adapters_share_steps_with_their_solo_bits_and_may_be_added(tmp_path):
 
 @pytest.mark.parametrize("case", cases(vision_models.CASES, [], ["gemma3", "gemma4", "qwen3_vl"]))
 def test_images_match_transformers(tmp_path, case):
-    test_images.check_against_transformers(tmp_path, case, 0.02, weights="bf16", **OPTIONS)
+    test_images.check_against_transformers(
+        tmp_path, case, 0.02 if "gemma4" in case else 0.005, weights="bf16", **OPTIONS
+    )
 
 
 @needs_a_card

@@ -100,7 +100,14 @@ with tempfile.TemporaryDirectory() as scratch, tarfile.open(HERE / "mmproj.tar.x
         inputs["input_ids"] = torch.tensor(
             [Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids]
         )
-        out[f"{name} tokens"], logprobs = greedy(load(folder), inputs, 3)
+        model, given = load(folder), {}
+        text_model = getattr(model.model, "language_model", None) or model.model.text_model
+        text_model.register_forward_pre_hook(
+            lambda *call, given=given: given.update(call[2]), with_kwargs=True
+        )
+        out[f"{name} tokens"], logprobs = greedy(model, inputs, 3)
+        is_image = out[f"{name} tokens"][:-1] == model.config.image_token_id
+        out[f"{name} embeddings"] = given["inputs_embeds"][0].numpy()[is_image][::7].astype(np.float16)
         out[name] = logprobs.numpy()
         # For each shape: how many values the tower gets, their sum and the sum of their squares.
         sums = []

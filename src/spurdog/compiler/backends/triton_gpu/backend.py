@@ -296,7 +296,8 @@ class TritonBackend(Backend[Activations, Result]):
         """The first launch changes the residual stream. Each norm after the first needs another."""
         program, size, total = self.program, self._spec.hidden_size, self._residual
         inputs: list[Activations] = []
-        for number, (norm, run) in enumerate(groupby(then, lambda each: each.norm)):
+        runs = [(norm, list(run)) for norm, run in groupby(then, lambda each: each.norm)]
+        for number, (norm, run) in enumerate(runs or [(None, [])]):
             rotations = [each.encoding.rotated for each in run]
             targets = {
                 each: program.activations(f"normed {number} {each}", total.size, each) for each in rotations
