@@ -40,9 +40,8 @@ class ScheduledStep:
                 requests += tuple(map(sequence.sampling_spec, range(end + 1, end + 1 + len(drafts))))
             rows = sequence.state.rows
             states = [sequence.state.current, *rows] if rows else ()
-            prompt = sequence.prompt
-            adapter = prompt.adapter.start if prompt.adapter else 0
-            spans.append(Span(tokens, start, sequence.page_tables, requests, states, adapter, prompt.images))
+            adapter, images = sequence.prompt.adapter_start, sequence.prompt.images
+            spans.append(Span(tokens, start, sequence.page_tables, requests, states, adapter, images))
         return StepBatch(spans, self.copies)
 
     def add_all_decodes(self, sequences: list[SequenceState]) -> bool:

@@ -103,6 +103,8 @@ class Scheduler:
                 (prompts if pending > 1 else decoding).append(sequence)
         if prompts and prompts[0] is active[0]:  # Or newer beams could take every row of the step.
             self._add_chunk(prompts[0], step, 0, required=True)
+        # Rows of one adapter go side by side, so that a worker reads its weights once.
+        decoding.sort(key=attrgetter("prompt.adapter_start"))
         self._schedule_decodes(step, decoding)
         if newcomer:
             self._admit(newcomer, step, 1 - _OLDEST_SHARE, required=True)

@@ -29,6 +29,7 @@ class SharedPrompt:
         self, tokens: list[int], adapter: Adapter | None = None, images: Sequence[ImageTokens] = ()
     ) -> None:
         self.tokens, self.adapter, self.images = tokens, adapter, images
+        self.adapter_start = adapter.start if adapter else 0
         self.page_hashes: list[bytes] = []
         self.ngrams = NgramIndex(tokens)
 

@@ -8,6 +8,7 @@ from spurdog.compiler.backends.cpu.work_stealing import work_items
 from spurdog.compiler.backends.cpu.workspace import Step, Workspace
 from spurdog.compiler.mlir.kernel import Kernel, Pointer, Variable
 from spurdog.compiler.mlir.values import Value, fma
+from spurdog.core.bundle import Extra
 from spurdog.core.layouts import BF16, PackedMatrix
 from spurdog.core.parameters import GROUP
 
@@ -33,6 +34,15 @@ def shrink(workspace: Workspace, x: Activations, matrix: PackedMatrix, target: F
     return k
 
 
+def prefetch_b(k: Kernel, step: Step, matrix: PackedMatrix, row: Value, before: Value, panel: Value) -> None:
+    """Unless the row `before` has the same adapter."""
+    adapter = RowAdapter(k, step, matrix, row)
+    is_new = row.equals(before) | ~step.extra(row, Extra.ADAPTER).equals(step.extra(before, Extra.ADAPTER))
+    b = adapter.b(panel)
+    with k.loop(0, adapter.b_words.where(is_new, 0), LINE) as word:
+        (b + word).prefetch()
+
+
 def expand(
     k: Kernel, step: Step, matrix: PackedMatrix, low_rank: Floats, row: Value, panel: Value, sums: Pointer
 ) -> None:
@@ -43,10 +53,7 @@ def expand(
         totals = Variable(sums.load(GROUP)), Variable(k.zeros("f32", GROUP))
         with k.loop(0, adapter.rank, 4) as start:
             for pair in range(2):
-                words = b + start * (GROUP // 2) + pair * GROUP
-                for line in range(0, GROUP, LINE):
-                    (words + adapter.b_words + line).prefetch()
-                packed = words.load(GROUP)
+                packed = (b + start * (GROUP // 2) + pair * GROUP).load(GROUP)
                 for n, total in enumerate(totals):
                     given = (inputs + start + (2 * pair + n)).load()
                     total.value = fma(float_in(BF16, packed, n), given, total.value)

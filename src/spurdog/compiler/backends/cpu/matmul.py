@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from spurdog.compiler.backends.common.workspace import Activations, Floats
-from spurdog.compiler.backends.cpu.lora import expand
+from spurdog.compiler.backends.cpu.lora import expand, prefetch_b
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, PanelProduct
 from spurdog.compiler.backends.cpu.streams import Streams
 from spurdog.compiler.backends.cpu.work_stealing import (
@@ -98,7 +98,9 @@ class Matmul:
             product = PanelProduct(k, self._records, matrix, self._count, self._record)
             with k.loop(own, (own + 1).where(is_split, panels)) as number:
                 product.write(
-                    firsts._replace(first=firsts.first + number), sums + number * (ROW_BLOCK * GROUP)
+                    firsts._replace(first=firsts.first + number),
+                    sums + number * (ROW_BLOCK * GROUP),
+                    prefetch=self._prefetch_adapters if self._linear.low_rank else None,
                 )
             with k.loop(0, firsts.streams) as stream:
                 self._strip, self._sums = firsts.of(stream) // panels, sums + stream * self._count * GROUP
@@ -143,6 +145,10 @@ class Matmul:
                 bias += 0 if self._expert is None else self._expert * (self._matrix.panels * GROUP)
                 outputs = [values + (bias + p * GROUP).load(GROUP) for p, values in enumerate(outputs)]
             yield self._first + row, outputs
+
+    def _prefetch_adapters(self, panel: Value, group: Value) -> None:
+        with self._k.loop(self._first + group, self._first + self._count, self._matrix.depth) as row:
+            prefetch_b(self._k, self.step, self._matrix, row, (row - 1).max(self._first), panel)
 
     def _num_blocks(self) -> Value:
         return self._rows.ceil_div(self._k.size("block"))

@@ -67,14 +67,25 @@ class PanelProduct:
         self._k, self._records, self._matrix, self._count = k, records, matrix, count
         self._record_of, self._lanes = record_of, records.ops.tuning.lanes
 
-    def write(self, panels: Panels, sums: Pointer, jump: Value | None = None) -> None:
-        """`sums` gets [streams][rows][32]. `jump` is the words to the next panel, if there is a gap."""
+    def write(
+        self,
+        panels: Panels,
+        sums: Pointer,
+        jump: Value | None = None,
+        prefetch: Callable[[Value, Value], None] | None = None,
+    ) -> None:
+        """`sums` gets [streams][rows][32]. `jump` is the words to the next panel, if there is a gap.
+
+        `prefetch` is given each panel and group, to fetch what is needed next a little at a time.
+        """
         k, matrix = self._k, self._matrix
         with k.loop(0, panels.streams * self._count) as row:
             (sums + row * GROUP).store(k.zeros("f32", GROUP))
         distance = k.lift(_STREAM_PREFETCH_WORDS).where(panels.streams > 1, _PREFETCH_WORDS)
         with k.loop(0, matrix.depth) as group, k.loop(0, panels.streams) as stream:
             number = panels.of(stream)
+            if prefetch:
+                prefetch(number, group)
             inputs = group + number // matrix.panels * matrix.depth if matrix.per_head else group
             for layout, panel in panel_weights(k, matrix, number, panels.expert, self._weights):
                 block, words = Block(layout, panel, group), layout.panel_words(matrix.depth)
