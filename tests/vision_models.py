@@ -6,6 +6,7 @@ Their tensors' names and shapes are those that transformers saves, as reference/
 import functools
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,10 @@ from checkpoints import TINY, byte_tokenizer, write_checkpoint
 from families import FAMILIES
 from modern_families import MODERN, random_tensor
 from PIL import ImageDraw, ImageFont
+
+from spurdog.core.layouts import PackedModel
+from spurdog.weights.checkpoint import Checkpoint
+from spurdog.weights.tower import checkpoint_tower
 
 REFERENCES = Path(__file__).parent / "reference"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -81,6 +86,21 @@ CASES = {
         _GEMMA4_PROCESSOR,
         image_token_id=ID["<|image|>"],
     ),
+    "gemma4_unified": _case(
+        "gemma4_unified",
+        MODERN["gemma4_unified"] | {"use_bidirectional_attention": "vision"},
+        {
+            "patch_size": 4,
+            "pooling_kernel_size": 3,
+            "mm_embed_dim": 72,
+            "output_proj_dims": 72,
+            "mm_posemb_size": 70,
+        },
+        "<|image|>",
+        _GEMMA4_PROCESSOR,
+        audio_config={"audio_embed_dim": 16},
+        image_token_id=ID["<|image|>"],
+    ),
     "qwen3_vl": _case(
         "qwen3_vl",
         MODERN["qwen3_vl"]["text_config"] | {"rope_parameters": _MROPE | {"mrope_section": [6, 4, 2]}},
@@ -104,6 +124,7 @@ IN_GGUFS = {
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4, bidirectional": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
 }
 """The cases that reference/mmproj.tar.xz has, with the class that llama.cpp's converter knows each by."""
@@ -164,6 +185,14 @@ def write_vision_model(folder, name, periodic=False):
     for file, content in files.items():
         (folder / file).write_text(json.dumps(content))
     return folder
+
+
+def packed_models(folder, name):
+    """Its language model, with adapters enabled, and its tower."""
+    checkpoint = Checkpoint(write_vision_model(folder, name))
+    tower = checkpoint_tower(folder, checkpoint.spec, checkpoint.tensors).reader.spec
+    text = replace(checkpoint.spec.with_images(tower.head.inputs), lora=True)
+    return [PackedModel.preset(spec, "int8") for spec in (text, tower)]
 
 
 def picture(width=53, height=37, seed=0):

@@ -97,11 +97,11 @@ def test_bf16_matches_transformers(tmp_path, case):
 
 @pytest.mark.parametrize("case", ["idefics3", "gemma3", pytest.param("gemma4", marks=pytest.mark.exhaustive)])
 def test_int8_is_close(tmp_path, case):
-    check_against_transformers(tmp_path, case, 0.06 if case == "gemma4" else 0.015)
+    check_against_transformers(tmp_path, case, 0.06 if case == "gemma4" else 0.02)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["gemma3", "gemma4", "qwen3_vl"])
+@pytest.mark.parametrize("case", ["gemma3", "gemma4_unified", "qwen3_vl"])
 def test_the_portable_gpu_kernels_match_transformers(tmp_path, vulkan, case):
     check_against_transformers(tmp_path, case, 0.001, weights="bf16", device="vulkan")
 

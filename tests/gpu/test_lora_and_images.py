@@ -4,7 +4,7 @@ import adapters
 import pytest
 import vision_models
 from api import test_images, test_lora
-from gpus import DEVICE, IS_INTERPRETED, cases, needs_a_card, on_gpu
+from gpus import DEVICE, cases, needs_a_card, on_gpu
 
 OPTIONS = {"device": DEVICE, "kv_cache_tokens": 4096, "step_timeout": 300}
 
@@ -17,16 +17,29 @@ def test_an_adapter_matches_peft(tmp_path, case):
 
 
 @pytest.mark.exhaustive
-def test_adapters_share_steps_with_their_solo_bits_and_may_be_added(tmp_path):
-    base, tokens = adapters.write_base(tmp_path / "base", "regex"), 2 if IS_INTERPRETED else 12
-    test_lora.check_solo_bits(base, tmp_path, tokens, **OPTIONS)
+def test_an_adapter_that_is_added_later_shares_a_step_with_the_base(tmp_path):
+    base, prompt, options = (
+        adapters.write_base(tmp_path / "base", "regex"),
+        [5, 6, 7],
+        test_lora.GREEDY | {"max_tokens": 1},
+    )
     with on_gpu(base, enable_lora=True) as llm:
-        before = test_lora.error(llm, "regex")
-        llm.load_lora("a", tmp_path / "regex")
-        assert test_lora.error(llm, "regex", lora="a") < 0.02 < before
+        plain = llm.generate(prompt, **options).top_logprobs
+        llm.load_lora("a", adapters.write_adapter(tmp_path / "a", base, adapters.CASES["regex"][1]))
+        # They queue while the first runs, and then share a step.
+        handles = [llm.submit(prompt, lora=lora, **options) for lora in ("a", None, "a")]
+        first, second, third = (handle.read_all()[0].top_logprobs for handle in handles)
+    assert first == third != second == plain
 
 
-@pytest.mark.parametrize("case", cases(vision_models.CASES, [], ["gemma3", "gemma4", "qwen3_vl"]))
+@needs_a_card
+def test_adapters_keep_their_solo_bits(tmp_path):
+    test_lora.check_solo_bits(adapters.write_base(tmp_path / "base", "regex"), tmp_path, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    "case", cases(vision_models.CASES, [], ["gemma3", "gemma4", "gemma4_unified", "qwen3_vl"])
+)
 def test_images_match_transformers(tmp_path, case):
     test_images.check_against_transformers(
         tmp_path, case, 0.02 if "gemma4" in case else 0.005, weights="bf16", **OPTIONS

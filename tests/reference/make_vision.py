@@ -18,6 +18,7 @@ from huggingface_hub import snapshot_download
 from make_logits import saved_shapes
 from tokenizers import Tokenizer
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 HERE = Path(__file__).parent
@@ -33,8 +34,16 @@ PROCESSORS = {
 }
 
 
+def unified_inputs(settings, images):
+    """Its own processor needs torchvision. It gives what Gemma 4's does with 3 by 3 patches taken as one."""
+    large = settings | {"patch_size": 3 * settings["patch_size"], "pooling_kernel_size": 1}
+    return dict(Gemma4ImageProcessorPil(**large)(images, return_tensors="pt"))
+
+
 def preprocess(name, images):
     config, _, settings = CASES[name]
+    if config["model_type"] == "gemma4_unified":
+        return unified_inputs(settings, images)
     kind = config["model_type"] if config["model_type"] in PROCESSORS else "qwen2_vl"
     module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
     processor = getattr(module, f"{PROCESSORS[kind]}ImageProcessorPil")(**settings)
@@ -115,7 +124,8 @@ with tempfile.TemporaryDirectory() as scratch, tarfile.open(HERE / "mmproj.tar.x
             inputs = preprocess(name, [picture(*shape)])
             pixels = inputs["pixel_values"].double()
             if "image_position_ids" in inputs:
-                pixels = 2 * pixels[inputs["image_position_ids"][..., 0] >= 0] - 1
+                pixels = pixels[inputs["image_position_ids"][..., 0] >= 0]
+                pixels = pixels if name == "gemma4_unified" else 2 * pixels - 1
             frames = 2 if "image_grid_thw" in inputs else 1
             sums.append([pixels.numel() / frames, pixels.sum() / frames, pixels.square().sum() / frames])
         out[f"{name} pixels"] = np.array(sums)

@@ -72,6 +72,9 @@ class _Forward(Generic[Input, Output]):
         )
         backend.embed([])
         self._add(self._then(backend.embeddings(self._padded, patch.input_size), patch), readers[0])
+        if not spec.layers:
+            backend.export(None)
+            backend.next_stage()
         for (layer, block), then in zip(spec.blocks, readers[1:], strict=True):
             self._add_block(block, layer, then)
             if block is spec.layers[layer][-1]:

@@ -36,6 +36,7 @@ class ImageProcessor(ABC):
     options: ClassVar[tuple[str, ...]] = ()
     """The settings that a user may change."""
     resample: ClassVar[Resampling] = Resampling.BICUBIC
+    normalizes: ClassVar[bool] = True
     around: ClassVar[tuple[str, str]] = ("", "")
     """What a chat template writes on each side of the placeholder."""
     wants_parts: ClassVar[bool] = False
@@ -92,8 +93,8 @@ class ImageProcessor(ABC):
         patches = np.hstack([values.take(each) for values, each in zip(self._values, channels, strict=True)])
         return Crop(patches, rows * merge, columns * merge)
 
-    def _normalization(self, config: Config, by_default: bool = True) -> tuple[Any, Any]:
-        if not config.flag("do_normalize", by_default):
+    def _normalization(self, config: Config) -> tuple[Any, Any]:
+        if not config.flag("do_normalize", self.normalizes):
             return np.zeros(3), np.ones(3)
         mean, std = (
             np.broadcast_to(np.array(config.get(name, 0.5), float), 3) for name in ("image_mean", "image_std")
@@ -163,8 +164,8 @@ class Gemma3(ImageProcessor):
         return f"\n\n{self.placeholder}<end_of_image>\n\n"
 
 
-class Gemma4(ImageProcessor):
-    options = ("max_soft_tokens",)
+class Gemma4Unified(ImageProcessor):
+    options, normalizes = ("max_soft_tokens",), False
     _LOW_DETAIL_TOKENS = 70
 
     def __init__(self, config: Config, head: Projector, placeholder: str) -> None:
@@ -187,9 +188,11 @@ class Gemma4(ImageProcessor):
     def text(self, resizing: Resizing) -> str:
         return f"<|image>{self.placeholder}<image|>"
 
-    def _normalization(self, config: Config, by_default: bool = False) -> tuple[Any, Any]:
+
+class Gemma4(Gemma4Unified):
+    def _normalization(self, config: Config) -> tuple[Any, Any]:
         """The tower then takes 2 * (x - 0.5)."""
-        mean, std = super()._normalization(config, by_default)
+        mean, std = super()._normalization(config)
         return mean + std / 2, std / 2
 
 
@@ -222,7 +225,13 @@ class Qwen3Vl(ImageProcessor):
         return self.placeholder
 
 
-_PROCESSORS = {"idefics3": Idefics3, "gemma3": Gemma3, "gemma4": Gemma4, "qwen3_vl": Qwen3Vl}
+_PROCESSORS = {
+    "idefics3": Idefics3,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "qwen3_vl": Qwen3Vl,
+}
 
 
 def make_processor(stored: Mapping[str, Any], changes: Mapping[str, Any], head: Projector) -> ImageProcessor:

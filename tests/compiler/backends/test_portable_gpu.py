@@ -14,6 +14,7 @@ from stepping import (
     running,
     spread_errors,
 )
+from vision_models import packed_models
 
 from spurdog.compiler.build import compile_program
 from spurdog.compiler.targets import gpu_target
@@ -85,3 +86,14 @@ def test_the_other_drivers_programs_compile(tmp_path, driver, architecture, fami
         PackedModel.preset(spec, weights), gpu_target(driver, "portable", architecture), tmp_path / "p.vmfb"
     )
     assert mark in (tmp_path / "p.vmfb").read_bytes()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("driver", "architecture", "mark"),
+    [("cuda", None, b".entry "), ("hip", "gfx1100", b".kd"), ("metal", None, b"kernel void")],
+)
+def test_so_do_those_for_adapters_and_images(tmp_path, driver, architecture, mark):
+    for model in packed_models(tmp_path, "qwen3_vl"):
+        compile_program(model, gpu_target(driver, "portable", architecture), tmp_path / "p.vmfb")
+        assert mark in (tmp_path / "p.vmfb").read_bytes()

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from checkpoints import TINY
 from modern_families import MODERN
+from vision_models import packed_models
 
 from spurdog.compiler.backends.triton_gpu.backend import TritonBackend
 from spurdog.compiler.backends.triton_gpu.tiles import SHARED_KIB, Tiles
@@ -98,6 +99,19 @@ def test_every_other_kernel_compiles(architecture, families):
         if kernel.function != "matmul" or (
             dict(kernel.constants)["OP"].experts and dict(kernel.constants)["TILE"].rows == 16
         ):
+            compiled(kernel, architecture)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    [("sm_90", "gemma4, bidirectional"), ("gfx942", "qwen3_vl"), ("sm_86", "gemma4")],
+)
+def test_the_kernels_for_adapters_and_images_compile(tmp_path, architecture, case):
+    for kernel in {
+        kernel for model in packed_models(tmp_path, case) for kernel in kernels_of(model, architecture)
+    }:
+        if kernel.function != "matmul":
             compiled(kernel, architecture)
 
 

@@ -147,7 +147,7 @@ class ModelSpec:
         # A block's parameters are named for its role.
         if not all(each and len(set(each)) == len(each) for each in roles):
             raise ValueError("a layer is empty, or has two blocks of one kind")
-        if not self.attentions:
+        if not self.attentions and (self.layers or not self.projector):
             raise ValueError("no layer has attention")
         if self.has_mtp and (self.is_encoder or self.embedding != Embedding() or not self._mtp_layer()):
             raise ValueError("it has no place for multi-token prediction")
@@ -310,7 +310,7 @@ class ModelSpec:
 
     @cached_property
     def cache_groups(self) -> list[CacheGroup]:
-        """Full attention first, then the sliding windows from the widest."""
+        """Full attention first, then the sliding windows from the widest. With no layers, an empty one."""
         by_reach: dict[int, list[tuple[int, Attention]]] = {}
         for layer, attention in self.attentions:
             window = attention.sliding_window if attention.causal else None
@@ -319,7 +319,7 @@ class ModelSpec:
         return [
             CacheGroup(reach if reach < self.max_context else None, tuple(by_reach[reach]))
             for reach in sorted(by_reach, reverse=True)
-        ]
+        ] or [CacheGroup(None, ())]
 
     @property
     def embedding_matrix(self) -> Matrix:

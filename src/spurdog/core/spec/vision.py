@@ -7,6 +7,7 @@ cut into stages, and each runs for every chunk of the patches before the next st
 - stage 2n + 1 is the rest of layer n. If `exports` has n, it leaves the residual stream in "logits";
 - then there is a stage for each of `exports`, which projects merged patches to the language model's width.
 
+A tower with no layers has one stage in their place, which embeds the patches and exports them.
 The host merges the patches, and applies the norms around that.
 """
 
@@ -67,6 +68,8 @@ class Projector:
     """Layers whose results are projected too. Their LayerNorm comes after the merge."""
     clipped: bool = False
     """Whether each linear layer in the blocks clamps its input and its output to learned ranges."""
+    norms_pixels: bool = False
+    """Whether a norm like the final one comes before and after the patch embedding. Positions follow that."""
     kind: Literal["projector"] = "projector"
 
     def __post_init__(self) -> None:
@@ -84,6 +87,9 @@ class Projector:
     def exports(self, num_layers: int) -> tuple[int, ...]:
         """In the order of an embedding's parts."""
         return num_layers - 1, *self.deepstack
+
+    def export_stages(self, num_layers: int) -> tuple[int, ...]:
+        return tuple(max(0, 2 * layer + 1) for layer in self.exports(num_layers))
 
     def patch_matrix(self, hidden_size: int) -> Matrix:
         segments = (("patch", Axis(hidden_size)),)
@@ -104,6 +110,9 @@ class Projector:
         found: list[Parameter] = [FloatParameter.of("positions", None, (rows, hidden_size))]
         if self.norms_patches:
             found += final_norm.parameters("final_norm", None, hidden_size)
+        if self.norms_pixels:
+            found += final_norm.parameters("pixel_norm", None, self.patch_values)
+            found += final_norm.parameters("patch_norm", None, hidden_size)
         if self.standardizes:
             found += [FloatParameter.of(role, None, (merged,)) for role in ("std_bias", "std_scale")]
         if self.norm:

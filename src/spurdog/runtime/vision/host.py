@@ -16,7 +16,29 @@ class HostOps:
     def __init__(self, bundle: Bundle, head: Projector) -> None:
         self._bundle, self._spec, self._head = bundle, bundle.model.spec, head
 
-    def positions(self, crop: Crop, coordinates: NDArray[np.int32]) -> Floats:
+    def embed(self, crop: Crop, pixels: Floats, coordinates: NDArray[np.int32]) -> tuple[Floats, Floats]:
+        """The start of the residual stream, and the patch embedding's input."""
+        if not self._head.norms_pixels:
+            return self._positions(crop, coordinates), pixels
+        zeros = np.zeros((len(pixels), self._spec.hidden_size), np.float32)
+        return zeros, self._normalize(pixels, self._spec.final_norm, "pixel_norm")
+
+    def merge(self, crop: Crop, patches: Floats, coordinates: NDArray[np.int32], part: int) -> Floats:
+        """The projector's input for one part of the embeddings, from whole blocks of a layer's results."""
+        head, size = self._head, self._spec.hidden_size
+        x = patches[:, :size]
+        if head.norms_pixels:
+            x = self._normalize(x, self._spec.final_norm, "patch_norm") + self._positions(crop, coordinates)
+        if part == 0 and head.norms_patches:
+            x = self._normalize(x, self._spec.final_norm, "final_norm")
+        x = x.reshape(-1, head.merge**2, size)
+        x = (x.mean(1) if head.pooling == "mean" else x.reshape(len(x), -1)) * np.float32(head.scale)
+        if head.standardizes:
+            x = (x - self._floats["std_bias"]) * self._floats["std_scale"]
+        norm = self._spec.final_norm if part else head.norm
+        return self._normalize(x, norm, qualified("merged_norm", part)) if norm else x
+
+    def _positions(self, crop: Crop, coordinates: NDArray[np.int32]) -> Floats:
         table, side, (y, x) = self._floats["positions"], self._head.position_side, coordinates.T
         if self._head.position_table == "axes":
             return np.asarray(table[x] + table[side + y])
@@ -27,19 +49,6 @@ class HostOps:
             for column, column_weight in _neighbours(x, crop.width, side):
                 total += table[row * side + column] * (row_weight * column_weight)[:, None]
         return total
-
-    def merge(self, patches: Floats, part: int) -> Floats:
-        """The projector's input for one part of the embeddings, from whole blocks of a layer's results."""
-        head, size = self._head, self._spec.hidden_size
-        x = patches[:, :size]
-        if part == 0 and head.norms_patches:
-            x = self._normalize(x, self._spec.final_norm, "final_norm")
-        x = x.reshape(-1, head.merge**2, size)
-        x = (x.mean(1) if head.pooling == "mean" else x.reshape(len(x), -1)) * np.float32(head.scale)
-        if head.standardizes:
-            x = (x - self._floats["std_bias"]) * self._floats["std_scale"]
-        norm = self._spec.final_norm if part else head.norm
-        return self._normalize(x, norm, qualified("merged_norm", part)) if norm else x
 
     def _normalize(self, x: Floats, norm: Norm, name: str) -> Floats:
         x = x - x.mean(1, keepdims=True) if norm.kind == "layer" else x

@@ -49,7 +49,7 @@ class Stages(ABC):
         program, allocate = self._program, self._device.allocate
         work = [allocate(4 * program.work_size(padded(chunk_rows))) for _ in range(chunks)]
         pages = -(-chunks * chunk_rows // program.page_tokens)
-        return Activations(chunk_rows, work, allocate(pages * program.page_bytes[0]))
+        return Activations(chunk_rows, work, allocate(max(4, pages * program.page_bytes[0])))
 
     def run(self, stage: int, activations: Activations, chunk: int, inputs: RowInputs) -> None:
         rows, start = len(inputs.extras), chunk * activations.chunk_rows

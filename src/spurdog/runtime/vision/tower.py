@@ -55,13 +55,12 @@ class VisionTower:
 
     def _chunk_rows(self, count: int) -> int:
         """Whole blocks of patches, shared out evenly."""
-        spec, block = self._spec, self._head.merge**2
-        layer, attention = spec.blocks[0][0], spec.attentions[0][1]
-        own = (
-            each for _, block in spec.blocks[:2] for each in block.branch.parameters(layer, spec.hidden_size)
-        )
-        products = sum(math.prod(tensor.shape) for each in own for tensor in each.tensors)
-        products += _PER_PAIR * count * attention.num_heads * attention.head_dim
+        spec, block, size = self._spec, self._head.merge**2, self._spec.hidden_size
+        own = [each for layer, block in spec.blocks[:2] for each in block.branch.parameters(layer, size)]
+        tensors = (tensor for each in own or [self._head.patch_matrix(size)] for tensor in each.tensors)
+        products = sum(math.prod(tensor.shape) for tensor in tensors)
+        for _, attention in spec.attentions[:1]:
+            products += _PER_PAIR * count * attention.num_heads * attention.head_dim
         most = min(max(int(self._piece_products / products), _MIN_CHUNK_ROWS, block), MAX_CHUNK_ROWS)
         blocks = count // block
         return -(-blocks // -(-blocks // (most // block))) * block
@@ -69,25 +68,26 @@ class VisionTower:
     def _encode(self, crop: Crop, activations: Activations) -> Generator[None, None, Floats]:
         spec, head, stages = self._spec, self._head, self._stages
         count, rows, hidden = len(crop.patches), activations.chunk_rows, Axis(spec.hidden_size).padded
-        coordinates, exports = (
-            patch_coordinates(crop.height, crop.width, head.merge),
-            head.exports(len(spec.layers)),
-        )
+        coordinates = patch_coordinates(crop.height, crop.width, head.merge)
+        exports = head.export_stages(len(spec.layers))
         merged: list[list[Floats]] = [[] for _ in exports]
-        for stage in range(2 * len(spec.layers)):
+        for stage in range(exports[0] + 1):
             for chunk, start in enumerate(range(0, count, rows)):
                 own = coordinates[start : start + rows]
                 inputs = self._inputs(len(own), count)
                 inputs.extras[:, Extra.POSITIONS : Extra.POSITIONS + 2] = own
                 if stage == 0:
-                    given = self._rows(self._host.positions(crop, own))
-                    given[:, hidden : hidden + head.patch_values] = crop.patches[start : start + rows]
+                    residual, pixels = self._host.embed(crop, crop.patches[start : start + rows], own)
+                    given = self._rows(residual)
+                    given[:, hidden : hidden + head.patch_values] = pixels
                     inputs = inputs._replace(embeddings=[given])
                 stages.run(stage, activations, chunk, inputs)
-                for part, layer in enumerate(exports):
-                    if stage == 2 * layer + 1:
+                for part, exporter in enumerate(exports):
+                    if stage == exporter:
                         with np.errstate(all="ignore"):  # The request fails once its logits aren't finite.
-                            merged[part].append(self._host.merge(stages.exported(len(own), hidden), part))
+                            merged[part].append(
+                                self._host.merge(crop, stages.exported(len(own), hidden), own, part)
+                            )
                 yield
 
         tokens, width = count // head.merge**2, Axis(head.output_size).padded
@@ -96,7 +96,7 @@ class VisionTower:
             for start in range(0, tokens, rows):
                 given = self._rows(vectors[start : start + rows])
                 inputs = self._inputs(len(given), len(given))._replace(embeddings=[given])
-                stages.run(2 * len(spec.layers) + part, activations, 0, inputs)
+                stages.run(exports[0] + 1 + part, activations, 0, inputs)
                 embeddings[start : start + rows, part] = stages.exported(len(given), width)
                 yield
         return embeddings.reshape(tokens, -1)

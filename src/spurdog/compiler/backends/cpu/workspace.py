@@ -105,7 +105,7 @@ class Workspace(BaseWorkspace):
         waiting = (
             each.split_tiles * each.num_kv_heads * each.splits * self.split_words(each) for each in all_heads
         )
-        self.fixed_words = COUNTER_WORDS + max(waiting)
+        self.fixed_words = COUNTER_WORDS + max(waiting, default=0)
         self.residual = Section("residual", self.hidden_groups * GROUP)
         self.rope = Section("rope", sum(size for _, size in rope_tables(self.spec)))
 
@@ -126,7 +126,8 @@ class Workspace(BaseWorkspace):
 
     @cached_property
     def tile_rows(self) -> int:
-        return max(1, _TILE_QUERIES // max(Heads(each).queries_per_kv for _, each in self.spec.attentions))
+        most = max((Heads(each).queries_per_kv for _, each in self.spec.attentions), default=1)
+        return max(1, _TILE_QUERIES // most)
 
 
 def is_fusable(norm: Norm | None) -> bool:

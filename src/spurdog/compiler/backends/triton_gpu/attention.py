@@ -54,12 +54,17 @@ class AttentionLayers:
         self.cache = CacheLayout.of(spec, _head_words)
         self.tile_rows = tuple(
             min(
-                max(1, self._tiles(each)[1].rows * each.num_kv_heads // each.num_heads)
-                for _, each in group.layers
+                (
+                    max(1, self._tiles(each)[1].rows * each.num_kv_heads // each.num_heads)
+                    for _, each in group.layers
+                ),
+                default=1,
             )
             for group in spec.cache_groups
         )
-        self.segment_bytes = max(4 * each.num_heads * (_result_size(each) + 4) for _, each in spec.attentions)
+        self.segment_bytes = max(
+            (4 * each.num_heads * (_result_size(each) + 4) for _, each in spec.attentions), default=4
+        )
         self._tables: dict[tuple[Rope, int], Address] = {}
 
     def queries(self, qkv: Floats, attention: Attention, layer: int) -> Address:
