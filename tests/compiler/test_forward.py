@@ -17,7 +17,7 @@ from spurdog.models import identify
 
 
 def kernels(model, target=PORTABLE):
-    return re.findall(r"stream.executable private @(\w+)", generate(model, target)[0])
+    return re.findall(r"stream.executable private @(\w+)", generate(model, target)[0].text)
 
 
 def packed(config, weights="int8"):

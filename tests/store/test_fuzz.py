@@ -13,7 +13,8 @@ from fuzzing import fuzz, mutate_bytes, mutate_json
 from modern_families import MODERN
 from safetensors.numpy import save_file
 
-from spurdog.compiler.build import compile_text, generate
+from spurdog.compiler.build import compile_source, generate
+from spurdog.compiler.source import ModuleSource
 from spurdog.compiler.targets import PORTABLE
 from spurdog.core.layouts import PackedModel
 from spurdog.models import identify
@@ -66,7 +67,7 @@ def manifests(folder):
 
 def vmfbs(folder):
     path = folder / "program.vmfb"
-    path.write_bytes(whole := compile_text(_PROGRAM, PORTABLE))
+    path.write_bytes(whole := compile_source(ModuleSource(_PROGRAM), PORTABLE))
     assert Needs.of(path).parameter_bytes == {"w": 16}
     with zipfile.ZipFile(path) as archive:
         bare = archive.read("module.fb")

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from spurdog.compiler.backends.cpu.probes import CHAINS, probe_module
-from spurdog.compiler.build import compile_text
+from spurdog.compiler.build import compile_source
 from spurdog.compiler.targets import target_named
 from spurdog.core.bundle import Bundle
 from spurdog.core.parameters import GROUP
@@ -46,7 +46,7 @@ def measure_limits(bundle: Bundle, threads: int) -> Limits:
     target = target_named(bundle.program.target, to_run=True)
     assert target.kernel_set
     program, head = (
-        compile_text(probe_module(target.kernel_set), target),
+        compile_source(probe_module(target.kernel_set), target),
         model.packed(model.spec.head_matrix),
     )
     shares = model.spec.active_shares

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+from spurdog.compiler.source import ModuleSource
 from spurdog.core.bundle import ProgramInterface
 from spurdog.core.errors import ConfigError
 from spurdog.core.layouts import ActivationEncoding, Layout, PackedModel
@@ -167,7 +168,7 @@ class Backend(ABC, Generic[Input, Output]):
         """Gives the caller each row's final state. Only a backend with the feature "mtp" need do it."""
 
     @abstractmethod
-    def finish(self) -> tuple[str, ProgramInterface]:
+    def finish(self) -> tuple[ModuleSource, ProgramInterface]:
         """The program as MLIR, and how it is called."""
 
 

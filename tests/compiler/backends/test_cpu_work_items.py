@@ -42,6 +42,6 @@ def test_every_kernel_of_one_streams_step_of_an_8b_model_has_64_work_items(monke
 
     for module in (attention, embedding, logits, matmul):
         monkeypatch.setattr(module, "work_items", counting)
-    mlir, _ = generate(PackedModel.preset(identify(LLAMA_8B)[1], "int8"), AVX2)
-    assert counts.keys() == set(re.findall(r"flow.dispatch @(\w+)::", mlir))
+    source, _ = generate(PackedModel.preset(identify(LLAMA_8B)[1], "int8"), AVX2)
+    assert counts.keys() == set(re.findall(r"flow.dispatch @(\w+)::", source.text))
     assert min(counts.values()) >= 64, counts

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from spurdog.compiler.mlir.values import INDEX, Block, Operand, Type, Value
+from spurdog.compiler.source import BODY_PREFIX, Body
 
 # Bindings are flat and unbounded: a kernel does its own indexing.
 _UNSIZED = 1 << 44
@@ -111,7 +112,7 @@ class Kernel(Block):
         self.bindings: list[str] = []
         self.sizes: list[str] = []
         self._views: dict[tuple[str, str], Pointer] = {}
-        self.x, self.y = (self.op(f"stream.dispatch.workgroup.id[{d}] : index", INDEX) for d in (0, 1))
+        self.x, self.y = (Value(self, self.fresh(), INDEX) for _ in range(2))
 
     def emit(self, line: str) -> None:
         self.lines.append(line)
@@ -129,12 +130,7 @@ class Kernel(Block):
         if binding not in self.bindings:
             self.bindings.append(binding)
         if (binding, element) not in self._views:
-            name, zero = self.fresh(), self.lift(0).name
-            type_ = f"memref<{_UNSIZED}x{element}>"
-            self.prologue.append(
-                f"{name} = stream.binding.subspan %{binding}[{zero}] : !stream.binding -> {type_}"
-            )
-            self._views[binding, element] = Pointer(self, name, element, _UNSIZED, binding=binding)
+            self._views[binding, element] = Pointer(self, self.fresh(), element, _UNSIZED, binding=binding)
         return self._views[binding, element]
 
     def scratch(self, element: str, size: int) -> Pointer:
@@ -170,10 +166,24 @@ class Kernel(Block):
         yield
         self.emit("}")
 
+    def body(self) -> Body:
+        return Body(tuple(self._arguments()), "\n".join(self.prologue + self.lines))
+
+    def _arguments(self) -> dict[str, str]:
+        """The type of each value that the body takes from its executable."""
+        indices = [self.x.name, self.y.name, *(f"%{name}" for name in self.sizes)]
+        return {view.memref: view._type for view in self._views.values()} | dict.fromkeys(indices, "index")
+
     def executable(self, symbol: str) -> str:
+        """It calls a function that stands for `body`."""
         parameters = [f"%{name}: !stream.binding" for name in self.bindings]
         parameters += [f"%{name}: index" for name in self.sizes]
-        body = "\n".join(self.prologue + self.lines)
+        arguments, body = self._arguments(), f"@{BODY_PREFIX}{symbol}"
+        types = ", ".join(arguments.values())
+        views = "\n".join(
+            f"{view.memref} = stream.binding.subspan %{view.binding}[%zero] : !stream.binding -> {view._type}"
+            for view in self._views.values()
+        )
         # `no_pipeline` hands the body to the backend as it is written.
         return f"""stream.executable private @{symbol} {{
 stream.executable.export public @{symbol} workgroups(%x: index, %y: index) -> (index, index, index) {{
@@ -181,9 +191,14 @@ stream.executable.export public @{symbol} workgroups(%x: index, %y: index) -> (i
   stream.return %x, %y, %one : index, index, index
 }}
 builtin.module {{
+func.func private {body}({types})
 func.func @{symbol}({", ".join(parameters)}) attributes {{translation_info =
   #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{self._attributes}>}} {{
-{body}
+%zero = arith.constant 0 : index
+{views}
+{self.x.name} = stream.dispatch.workgroup.id[0] : index
+{self.y.name} = stream.dispatch.workgroup.id[1] : index
+func.call {body}({", ".join(arguments)}) : ({types}) -> ()
 return
 }}
 }}

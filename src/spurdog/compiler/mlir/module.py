@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 from spurdog.compiler.mlir.kernel import Kernel
 from spurdog.compiler.mlir.values import INDEX, Block, Operand
+from spurdog.compiler.source import Body, ModuleSource
 
 _BUFFER = "tensor<?xi32>"
 _NONE: Mapping[str, str] = MappingProxyType({})
@@ -27,7 +28,7 @@ class Module(Block):
         self._scope, self._parameters = scope, parameters or {}
         self._buffer_names, self._size_names = buffers, sizes
         self._symbols: dict[Kernel, str] = {}
-        self._executables: dict[str, tuple[str, Kernel]] = {}
+        self._executables: dict[tuple[str, Body], tuple[str, Kernel]] = {}
         """By their text, so that equal kernels are compiled once and unequal ones never share a symbol."""
         self._variants: Counter[str] = Counter()
         self._globals: dict[str, str] = {}
@@ -75,9 +76,10 @@ class Module(Block):
         )
         self._latest |= {name: f"{result}#{number}" for number, name in enumerate(buffers)}
 
-    def text(self) -> str:
+    def source(self) -> ModuleSource:
         kernels = (kernel.executable(symbol) for symbol, kernel in self._executables.values())
-        return "\n".join([*kernels, *self._globals.values(), *self._finished, self._function_text()])
+        text = "\n".join([*kernels, *self._globals.values(), *self._finished, self._function_text()])
+        return ModuleSource(text, {symbol: kernel.body() for symbol, kernel in self._executables.values()})
 
     def _function_text(self) -> str:
         used = {name: value for name, value in self._latest.items() if value != f"%{name}"}
@@ -99,7 +101,7 @@ class Module(Block):
     def _symbol(self, kernel: Kernel) -> str:
         """The kernel's name, with a number after it from its second variant on."""
         if kernel not in self._symbols:
-            if (text := kernel.executable(kernel.name)) not in self._executables:
+            if (text := (kernel.executable(kernel.name), kernel.body())) not in self._executables:
                 self._variants[kernel.name] += 1
                 variant = self._variants[kernel.name]
                 self._executables[text] = kernel.name if variant == 1 else f"{kernel.name}_{variant}", kernel

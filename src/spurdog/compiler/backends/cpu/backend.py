@@ -23,6 +23,7 @@ from spurdog.compiler.backends.cpu.mlp import gate_up
 from spurdog.compiler.backends.cpu.workspace import Heads, Workspace, is_fusable
 from spurdog.compiler.mlir.kernel import Kernel
 from spurdog.compiler.mlir.values import Operand, Value
+from spurdog.compiler.source import ModuleSource
 from spurdog.core.bundle import ProgramInterface
 from spurdog.core.layouts import PackedModel
 from spurdog.core.parameters import Matrix
@@ -149,11 +150,11 @@ class CpuBackend(StepProgram[PendingMatmul]):
     def hidden_states(self, norm: NormWeights) -> None:
         self._on_workers(mtp.hidden_states(self._workspace), {"norm": norm.name})
 
-    def finish(self) -> tuple[str, ProgramInterface]:
+    def finish(self) -> tuple[ModuleSource, ProgramInterface]:
         workspace = self._workspace
         slowdown = 1 if self.model.weight_format.startswith("int") else 3
         speed = workspace.ops.tuning.products_per_second / slowdown
-        return self._module.text(), self._interface(
+        return self._module.source(), self._interface(
             workspace.tile_rows, speed, isinstance(self._spec.head, LmHead)
         )
 

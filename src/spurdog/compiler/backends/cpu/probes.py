@@ -5,12 +5,13 @@ from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
 from spurdog.compiler.backends.cpu.streams import MAX_STREAMS
 from spurdog.compiler.mlir.kernel import Kernel, Variable
 from spurdog.compiler.mlir.module import Module
+from spurdog.compiler.source import ModuleSource
 
 CHAINS = 12
 """Independent dot products in a round, which is enough to hide their latency."""
 
 
-def probe_module(ops: KernelSet) -> str:
+def probe_module(ops: KernelSet) -> ModuleSource:
     """In `probe(memory, words, rounds, workers)`, each worker reads its own `words`, and does `rounds`."""
     k, lanes = Kernel("probe_limits"), ops.tuning.lanes
     start = k.view("memory", "i32") + k.x * k.size("words")
@@ -26,4 +27,4 @@ def probe_module(ops: KernelSet) -> str:
     start.store_all([chain.value for chain in chains])
     module = Module("probe", ["memory"], ["words", "rounds", "workers"])
     module.dispatch(k, (module.sizes["workers"], 1))
-    return module.text()
+    return module.source()

@@ -31,6 +31,7 @@ from spurdog.compiler.backends.portable_gpu.workspace import TILE_ROWS, Workspac
 from spurdog.compiler.mlir.gpu import THREADS
 from spurdog.compiler.mlir.kernel import Kernel
 from spurdog.compiler.mlir.values import Operand, Value
+from spurdog.compiler.source import ModuleSource
 from spurdog.core.bundle import ProgramInterface
 from spurdog.core.layouts import PackedModel
 from spurdog.core.parameters import GROUP, Matrix
@@ -134,8 +135,8 @@ class PortableGpuBackend(StepProgram[Never]):
     def pool(self) -> None:
         self._module.dispatch(pooling.pool(self._workspace), (self._some_outputs, 1))
 
-    def finish(self) -> tuple[str, ProgramInterface]:
-        return self._module.text(), self._interface(TILE_ROWS, _PRODUCTS_PER_SECOND, samples=False)
+    def finish(self) -> tuple[ModuleSource, ProgramInterface]:
+        return self._module.source(), self._interface(TILE_ROWS, _PRODUCTS_PER_SECOND, samples=False)
 
     def _activation(self, y: Floats, mlp: Mlp, target: Activations) -> Activations:
         self._on_rows(

@@ -22,6 +22,7 @@ from spurdog.compiler.backends.triton_gpu.program import Activations, Floats, Pr
 from spurdog.compiler.backends.triton_gpu.recorder import Function, write_module
 from spurdog.compiler.backends.triton_gpu.sampling import sampling_commands, scratch_bytes
 from spurdog.compiler.backends.triton_gpu.tiles import Tiles, choice_name
+from spurdog.compiler.source import ModuleSource
 from spurdog.core.bundle import ProgramInterface, RecordingInterface, stage_name
 from spurdog.core.layouts import LAYOUTS, PackedModel
 from spurdog.core.parameters import GROUP, Axis, Matrix
@@ -216,9 +217,9 @@ class TritonBackend(Backend[Activations, Result]):
         rows = self._residual if y is None else self._stored(y)
         self.program.run(Copy(rows.address, Address("logits"), self.program.rows * (4 * rows.size)))
 
-    def finish(self) -> tuple[str, ProgramInterface]:
+    def finish(self) -> tuple[ModuleSource, ProgramInterface]:
         buffers = buffer_names(len(self._spec.cache_groups))
-        return write_module(self.functions(), buffers, self.program.tiles), self.interface()
+        return ModuleSource(write_module(self.functions(), buffers, self.program.tiles)), self.interface()
 
     def functions(self) -> list[Function]:
         counts = [*self.program.counts, *map(choice_name, self.program.tiles.trials)]
