@@ -11,12 +11,13 @@ TOKENIZER_TESTS := tests/text tests/weights/test_gguf_tokenizers.py tests/api/te
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: help serve test test-all check-gpu lint format
+.PHONY: help serve test test-ci test-all check-gpu lint format
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8080"]   serve a model'
 	@echo 'make test [ARGS="-k stream"]                           run the tests'
-	@echo 'make test-all                                          those and the exhaustive ones, with Vulkan, Chromium, emulated Arm and tokenizers 1.x'
+	@echo 'make test-ci                                           those and the exhaustive ones, with Vulkan, Chromium, emulated Arm and tokenizers 1.x'
+	@echo 'make test-all                                          those, and every family on every backend'
 	@echo 'make check-gpu [ARGS="--device cuda:1"]                check and time a real GPU'
 	@echo 'make lint                                              check style, types and imports'
 	@echo 'make format                                            fix what ruff can'
@@ -27,9 +28,10 @@ serve: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(ARGS)
 
-test-all: $(VENV)/.arm $(VENV)/.tokenizers-1
+test-ci: MARKS := not matrix
+test-ci test-all: $(VENV)/.arm $(VENV)/.tokenizers-1
 	REQUIRE_TOKENIZERS=0 REQUIRE_VULKAN=1 REQUIRE_CHROMIUM=1 ARM_RUN_MODULE='$(QEMU) $(abspath $(VENV))/arm/iree/_runtime_libs/iree-run-module' \
-		$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+		$(BIN)/python -m pytest -n 2 --dist loadfile -m '$(MARKS)' $(ARGS)
 	REQUIRE_TOKENIZERS=1 PYTHONPATH=$(abspath $(VENV))/tokenizers-1 \
 		$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(TOKENIZER_TESTS)
 

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from marks import MATRIX
 
 from spurdog import LLM
 
@@ -13,15 +14,11 @@ DEVICE = "cuda" if IS_INTERPRETED else CHOSEN
 needs_a_card = pytest.mark.skipif(IS_INTERPRETED, reason="it is too slow for the interpreter")
 
 
-def cases(names, quick=(), exhaustive=()):
-    """A card runs them all. The interpreter runs these two lists."""
-    return [
-        pytest.param(
-            name,
-            marks=() if name in quick else pytest.mark.exhaustive if name in exhaustive else needs_a_card,
-        )
-        for name in names
-    ]
+def cases(names, quick=(), exhaustive=(), matrix=()):
+    """A card runs them all. The interpreter runs these three lists."""
+    marks = dict.fromkeys(matrix, MATRIX)
+    marks |= dict.fromkeys(exhaustive, pytest.mark.exhaustive) | dict.fromkeys(quick, ())
+    return [pytest.param(name, marks=marks.get(name, needs_a_card)) for name in names]
 
 
 def on_gpu(folder, **options):

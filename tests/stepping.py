@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from marks import MATRIX
 
 from spurdog.compiler.targets import host_targets
 from spurdog.core.config import EngineConfig
@@ -23,13 +24,23 @@ PAGES = 80
 HERE = host_targets()
 
 
-def marked(cases, exhaustive=()):
-    """Each case costs a compile, so `make test` runs only the fastest kernel set's, less `exhaustive`."""
+# Floats are computed alike in every kernel set, so where only they are tested, CI runs two of the sets.
+ALIKE = [target for target in HERE[1:] if target.name != ("portable" if HERE[0].name == "avx2" else "avx2")]
+
+
+def marked(cases, exhaustive=(), matrix=()):
+    """Each case costs a compile, so `make test` runs only the fastest kernel set's, less `exhaustive`.
+
+    CI leaves out those in `matrix`, which has whole cases or values of their parameters.
+    """
     slower = [*HERE[1:], "vulkan", *exhaustive]
-    return [
-        pytest.param(*case, marks=[pytest.mark.exhaustive] * any(each in slower for each in case))
-        for case in cases
-    ]
+
+    def marks(case):
+        if tuple(case) in matrix or any(each in matrix for each in case):
+            return MATRIX
+        return [pytest.mark.exhaustive] * any(each in slower for each in case)
+
+    return [pytest.param(*case, marks=marks(case)) for case in cases]
 
 
 every_target = pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from fake_cuda import build_driver
+from marks import MATRIX
 
 from spurdog.core.recording import triton_version
 
@@ -14,7 +15,12 @@ from spurdog.core.recording import triton_version
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not triton_version(), reason="it needs the extra gpu")
 @pytest.mark.parametrize(
-    "marks", ["not exhaustive", pytest.param("exhaustive", marks=pytest.mark.exhaustive)]
+    "marks",
+    [
+        "not exhaustive",
+        pytest.param("exhaustive and not matrix", marks=pytest.mark.exhaustive),
+        pytest.param("matrix", marks=MATRIX),
+    ],
 )
 def test_requests_run_from_llm_down_to_the_kernels(tmp_path, marks):
     build_driver(tmp_path)  # It skips where that can't be done.

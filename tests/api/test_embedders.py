@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from embedders import CASES, QUERY, TEXTS, write_case
 from ggufs import converted, write_gguf
+from marks import matrix
+from stepping import ALIKE, HERE
 from tokenizers import Tokenizer
 
 from spurdog import LLM, ConfigError, ModelError, RequestError
-from spurdog.compiler.targets import host_targets
 from spurdog.store.prepare import export
 from spurdog.weights.gguf.header import Header
 from spurdog.weights.gguf.tokenizer import text_files
@@ -65,14 +66,22 @@ def test_a_model_matches_the_reference_and_is_batch_invariant(tmp_path, name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [*QUICK, "modernbert", "qwen3-mean"])
+@pytest.mark.parametrize(
+    "name",
+    matrix(
+        [*QUICK, "modernbert", "qwen3-mean"],
+        ["mpnet", "modernbert-mean-reranker", "embeddinggemma", "logit-score"],
+    ),
+)
 def test_so_it_does_on_vulkan(vulkan, tmp_path, name):
     check_case(write_case(tmp_path, name), device="vulkan")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["mpnet", "embeddinggemma"])
-@pytest.mark.parametrize("target", [target.name for target in host_targets()[1:]])
+@pytest.mark.parametrize(
+    "target", matrix([each.name for each in HERE[1:]], [each.name for each in HERE[1:] if each not in ALIKE])
+)
 def test_so_it_does_with_other_kernel_sets(tmp_path, name, target):
     check_case(write_case(tmp_path, name), threads=2, target=target)
 

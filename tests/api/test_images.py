@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checkpoints import TINY, random_tensors
 from ggufs import BYTE_TOKENS, converted, write_gguf
+from marks import matrix
 from safetensors.numpy import load_file, save_file
 from vision_models import (
     CASES,
@@ -101,7 +102,7 @@ def test_int8_is_close(tmp_path, case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["gemma3", "gemma4_unified", "qwen3_vl"])
+@pytest.mark.parametrize("case", matrix(["gemma3", "gemma4_unified", "qwen3_vl"], ["gemma3", "qwen3_vl"]))
 def test_the_portable_gpu_kernels_match_transformers(tmp_path, vulkan, case):
     check_against_transformers(tmp_path, case, 0.001, weights="bf16", device="vulkan")
 

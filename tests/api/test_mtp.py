@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import TINY, random_tensors, write_checkpoint
+from marks import matrix
 from mtp_layers import MTP_NAMES, with_mtp, write_with_mtp
 from stepping import TOKENS, marked, row_errors
 
@@ -81,7 +82,9 @@ def test_it_drafts_by_default_and_changes_no_bit(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [name for name in MTP_NAMES if name not in REFERENCE])
+@pytest.mark.parametrize(
+    "name", matrix([name for name in MTP_NAMES if name not in REFERENCE], ["qwen3_5", "nemotron_h, latent"])
+)
 def test_every_family_serves_with_its_layer(tmp_path, name):
     folder = write_with_mtp(tmp_path, name)
     with LLM(folder, speculate="off") as plain, LLM(folder) as drafting:

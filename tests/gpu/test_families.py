@@ -35,7 +35,9 @@ def test_bf16_matches_transformers(tmp_path, family):
     assert found[-1 - (family in MODERN)] < 0.012
 
 
-@pytest.mark.parametrize("family", cases(["gemma3", "gpt2", "lfm2", "qwen3_5", "deepseek_v3"], [], ["lfm2"]))
+@pytest.mark.parametrize(
+    "family", cases(["gemma3", "gpt2", "lfm2", "qwen3_5", "deepseek_v3"], matrix=["lfm2"])
+)
 def test_int8_is_close(tmp_path, family):
     with on_gpu(add_tokens(write_family(tmp_path, family), TINY["vocab_size"])) as llm:
         assert np.median(errors(llm, family)) < 0.03

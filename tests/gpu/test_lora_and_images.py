@@ -9,7 +9,7 @@ from gpus import DEVICE, cases, needs_a_card, on_gpu
 OPTIONS = {"device": DEVICE, "kv_cache_tokens": 4096, "step_timeout": 300}
 
 
-@pytest.mark.parametrize("case", cases(adapters.CASES, [], ["patterns", "shared expert"]))
+@pytest.mark.parametrize("case", cases(adapters.CASES, [], ["patterns"], ["shared expert"]))
 def test_an_adapter_matches_peft(tmp_path, case):
     test_lora.check_against_peft(
         tmp_path, case, 0.02, weights="int8" if case == "patterns" else "bf16", **OPTIONS
@@ -38,7 +38,7 @@ def test_adapters_keep_their_solo_bits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", cases(vision_models.CASES, [], ["gemma3", "gemma4", "gemma4_unified", "qwen3_vl"])
+    "case", cases(vision_models.CASES, [], ["gemma3", "qwen3_vl"], ["gemma4", "gemma4_unified"])
 )
 def test_images_match_transformers(tmp_path, case):
     test_images.check_against_transformers(

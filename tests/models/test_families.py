@@ -3,6 +3,7 @@ import pytest
 from checkpoints import write_checkpoint
 from families import FAMILIES, family_tensors, write_family
 from stepping import (
+    ALIKE,
     HERE,
     PAGES,
     REFERENCE,
@@ -33,7 +34,7 @@ CASES += [(family, target) for family in EVERY_OP for target in HERE[1:]]
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    marked(CASES, set(FAMILIES) - set(EVERY_OP)),
+    marked(CASES, set(FAMILIES) - set(EVERY_OP), ALIKE),
     ids=lambda value: getattr(value, "name", value),
 )
 def test_bf16_matches_transformers_and_is_batch_invariant(folders, family, target):

@@ -1,11 +1,15 @@
 """Mixtures of experts, hybrids, Gemma 4 and latent attention, against transformers."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from arm import arm_errors, needs_arm
 from families import write_family
+from marks import matrix
 from modern_families import MODERN
 from stepping import (
+    ALIKE,
     HERE,
     REFERENCE,
     TOKENS,
@@ -21,6 +25,7 @@ from spurdog.store.prepare import prepare
 
 # Each costs a compile, so the other kernel sets get only enough families to cover every op.
 EVERY_OP = ("gpt_oss", "qwen3_next", "lfm3", "nemotron_h, latent", "gemma4", "gemma4, experts", "deepseek_v3")
+OTHERS = [family for family in MODERN if family not in EVERY_OP]
 CASES = [(family, target) for family in MODERN for target in (HERE[0], "vulkan")]
 CASES += [(family, target) for family in EVERY_OP for target in HERE[1:]]
 # Here a tie flips in row 32, before the last layer, so every later row attends to a little of the difference.
@@ -39,7 +44,7 @@ def errors(bundle, family):
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    marked(CASES, set(MODERN) - set(EVERY_OP)),
+    marked(CASES, OTHERS, [*ALIKE, *((family, "vulkan") for family in OTHERS)]),
     ids=lambda value: getattr(value, "name", value),
 )
 def test_bf16_matches_transformers_and_is_batch_invariant(tmp_path, request, family, target):
@@ -55,9 +60,8 @@ def test_bf16_matches_transformers_and_is_batch_invariant(tmp_path, request, fam
 @pytest.mark.parametrize(
     ("family", "target"),
     marked(
-        (family, target)
-        for family in ("qwen3_next", "deepseek_v3", "gemma4")
-        for target in (HERE[0], "vulkan")
+        product(("qwen3_next", "deepseek_v3", "gemma4"), (HERE[0], "vulkan")),
+        matrix=[("deepseek_v3", "vulkan"), ("gemma4", "vulkan")],
     ),
     ids=lambda value: getattr(value, "name", value),
 )
@@ -70,6 +74,6 @@ def test_int8_is_close_and_batch_invariant(tmp_path, request, family, target):
 
 
 @needs_arm
-@pytest.mark.parametrize("family", EVERY_OP)
+@pytest.mark.parametrize("family", matrix(EVERY_OP, ["gpt_oss", "qwen3_next", "nemotron_h, latent"]))
 def test_arm_gives_this_machines_logits(tmp_path, family):
     assert np.median(arm_errors(write_family(tmp_path, family), "bf16", tmp_path)) < 0.001

@@ -82,7 +82,11 @@ def test_batch_invariance_over_chunks_neighbours_threads_and_unused_slots(
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    marked([*(("odd", t) for t in HERE), *((f, HERE[0]) for f in OTHER_CACHES)], OTHER_CACHES),
+    marked(
+        [*(("odd", t) for t in HERE), *((f, HERE[0]) for f in OTHER_CACHES)],
+        OTHER_CACHES,
+        ["olmo2", "qwen3_5"],
+    ),
     ids=name_of,
 )
 def test_an_int8_cache_is_close_to_the_usual_one_and_batch_invariant(checkpoints, tmp_path, family, target):

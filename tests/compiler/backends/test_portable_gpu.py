@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from checkpoints import TINY, random_tensors, write_checkpoint
 from families import FAMILIES, write_family
+from marks import matrix
 from stepping import (
     REFERENCE,
     TOKENS,
@@ -30,7 +31,7 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", matrix(FAMILIES, ["gemma2", "gpt2", "olmo3", "llama"]))
 def test_bf16_matches_transformers(vulkan, folders, family):
     with running(prepare(folders[family], "bf16", vulkan)) as executor:
         assert spread_errors(all_logits(executor, TOKENS)[REFERENCE["rows"]], family).max() < 0.002

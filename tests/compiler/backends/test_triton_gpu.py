@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from checkpoints import TINY
+from marks import matrix
 from modern_families import MODERN
 from vision_models import packed_models
 
@@ -57,7 +58,9 @@ def assert_tensor_cores_and_no_spills(kernel, architecture, path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize(
+    "architecture", matrix(SHARED_KIB, ["sm_86", "sm_90", "sm_100", "gfx942", "gfx1201"])
+)
 def test_matmuls_of_each_width_use_tensor_cores_and_spill_no_registers(architecture, tmp_path):
     spec = identify(LLAMA)[1]
     layouts = dict(PackedModel.preset(spec, "int4").layouts)
@@ -75,7 +78,11 @@ def test_matmuls_of_each_width_use_tensor_cores_and_spill_no_registers(architect
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("config", "weights"), [(LLAMA, "bf16"), (LLAMA, "int8"), (LLAMA, "int4"), (EXPERTS, "int4")]
+    ("config", "weights"),
+    [
+        *(pytest.param(LLAMA, each, marks=pytest.mark.matrix) for each in ("bf16", "int8", "int4")),
+        (EXPERTS, "int4"),
+    ],
 )
 def test_so_do_all_the_measured_tiles(config, weights, tmp_path):
     for kernel in kernels_of(PackedModel.preset(identify(config)[1], weights), "sm_90"):
@@ -105,7 +112,11 @@ def test_every_other_kernel_compiles(architecture, families):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("architecture", "case"),
-    [("sm_90", "gemma4, bidirectional"), ("gfx942", "qwen3_vl"), ("sm_86", "gemma4")],
+    [
+        ("sm_90", "gemma4, bidirectional"),
+        ("gfx942", "qwen3_vl"),
+        pytest.param("sm_86", "gemma4", marks=pytest.mark.matrix),
+    ],
 )
 def test_the_kernels_for_adapters_and_images_compile(tmp_path, architecture, case):
     for kernel in {
