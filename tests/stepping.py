@@ -24,7 +24,7 @@ PAGES = 80
 HERE = host_targets()
 
 
-# Floats are computed alike in every kernel set, so where only they are tested, CI runs two of the sets.
+# The kernel sets share their code for floats, so where only that is tested, CI runs two of them.
 ALIKE = [target for target in HERE[1:] if target.name != ("portable" if HERE[0].name == "avx2" else "avx2")]
 
 

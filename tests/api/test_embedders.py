@@ -10,7 +10,7 @@ import pytest
 from embedders import CASES, QUERY, TEXTS, write_case
 from ggufs import converted, write_gguf
 from marks import matrix
-from stepping import ALIKE, HERE
+from stepping import ALIKE, HERE, marked
 from tokenizers import Tokenizer
 
 from spurdog import LLM, ConfigError, ModelError, RequestError
@@ -28,10 +28,6 @@ QUICK = (
     "logit-score",
     "nomic-dense",
 )
-
-
-def marked(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive) for name in names]
 
 
 def expected(name):
@@ -60,7 +56,7 @@ def prompt_ids(llm, query, document, **options):
         return handle.read_all()[0].prompt_token_ids
 
 
-@pytest.mark.parametrize("name", marked(CASES))
+@pytest.mark.parametrize("name", marked(([name] for name in CASES), set(CASES) - set(QUICK)))
 def test_a_model_matches_the_reference_and_is_batch_invariant(tmp_path, name):
     check_case(write_case(tmp_path, name), threads=1)
 
@@ -80,10 +76,10 @@ def test_so_it_does_on_vulkan(vulkan, tmp_path, name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["mpnet", "embeddinggemma"])
 @pytest.mark.parametrize(
-    "target", matrix([each.name for each in HERE[1:]], [each.name for each in HERE[1:] if each not in ALIKE])
+    "target", marked(([each] for each in HERE[1:]), matrix=ALIKE), ids=lambda each: each.name
 )
 def test_so_it_does_with_other_kernel_sets(tmp_path, name, target):
-    check_case(write_case(tmp_path, name), threads=2, target=target)
+    check_case(write_case(tmp_path, name), threads=2, target=target.name)
 
 
 def test_real_mpnet_agrees_with_sentence_transformers():
@@ -239,7 +235,7 @@ def write_as_gguf(path, name, more=()):
     return write_gguf(path, case.config, tensors, architecture=architecture, fields=fields | dict(more))
 
 
-@pytest.mark.parametrize("name", marked(GGUFS))
+@pytest.mark.parametrize("name", marked(([name] for name in GGUFS), set(GGUFS) - set(QUICK)))
 def test_a_gguf_matches_its_checkpoints_reference(tmp_path, name):
     wanted = expected(name)
     with LLM(write_as_gguf(tmp_path / "m.gguf", name), threads=1) as llm:

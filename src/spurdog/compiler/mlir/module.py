@@ -79,7 +79,7 @@ class Module(Block):
     def source(self) -> ModuleSource:
         kernels = (kernel.executable(symbol) for symbol, kernel in self._executables.values())
         text = "\n".join([*kernels, *self._globals.values(), *self._finished, self._function_text()])
-        return ModuleSource(text, {symbol: kernel.body() for symbol, kernel in self._executables.values()})
+        return ModuleSource(text, {symbol: body for (_, body), (symbol, _) in self._executables.items()})
 
     def _function_text(self) -> str:
         used = {name: value for name, value in self._latest.items() if value != f"%{name}"}
