@@ -129,6 +129,7 @@ class Model(TypedDict):
     owned_by: str
     max_model_len: int
     task: Literal["generate", "embed", "rerank"]
+    input_modalities: list[Literal["text", "image"]]
     type: Literal["model"]
     lifecycle: Literal["active"]
     display_name: str

@@ -27,6 +27,7 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
             "owned_by": "spurdog",
             "max_model_len": llm.max_context,
             "task": llm.info.task,
+            "input_modalities": ["text", "image"] if llm.info.takes_images else ["text"],
             "type": "model",
             "lifecycle": "active",
             "display_name": name,
