@@ -2,7 +2,7 @@
 
 from spurdog import PagedCache, SystemManager
 
-with SystemManager(device="local-task") as manager:
+with SystemManager(device="cpu") as manager:
     worker = manager.create_worker("cache-test")
     fiber = manager.create_fiber(worker)
 

@@ -207,7 +207,7 @@ class Letters:
         def flush(self):
             return self.held
 
-    def detokenizer(self, prompt_ids, stops=(), markers=None):
+    def detokenizer(self, prompt_ids, stops=(), markers=None, skip_special_tokens=True):
         return self._Detokenizer()
 
 

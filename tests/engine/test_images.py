@@ -46,7 +46,7 @@ def embedded(monkeypatch):
         return span
 
     monkeypatch.setattr(PagedModel, "_resolved", with_images)
-    monkeypatch.setattr("spurdog.engine.loop._IMAGE_SECONDS", 0)
+    monkeypatch.setattr("spurdog.engine.loop._PIECE_SECONDS", 0)
     monkeypatch.setattr("spurdog.engine.images.ThreadPool.submit", lambda self, call: call())
 
 

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from spurdog.api.details import fingerprint
 from spurdog.api.loras import Loras
 from spurdog.api.models import Model, with_mtp
 from spurdog.api.pooling import PoolingRequests
 from spurdog.api.sizing import PoolSizer, choose_context
 from spurdog.core.bundle import Bundle
-from spurdog.core.config import DEFAULT_MAX_QUEUE, EngineConfig, TensorCoreConfig
+from spurdog.core.config import DEFAULT_KV_CACHE_DIR_GIB, DEFAULT_MAX_QUEUE, EngineConfig, TensorCoreConfig
 from spurdog.core.errors import ConfigError
-from spurdog.core.outputs import ModelInfo
+from spurdog.core.outputs import ModelDetails, ModelInfo, device_label
 from spurdog.core.step import Executor, KvCacheGroup
 from spurdog.engine.loop import Engine
 from spurdog.engine.speculative.draft_model import DRAFT_STATE_SLOTS
@@ -20,9 +22,12 @@ from spurdog.engine.speculative.speculator import Speculator
 from spurdog.runtime.descriptors import require_descriptors
 from spurdog.runtime.devices.base import Device
 from spurdog.runtime.devices.discovery import parse_device
+from spurdog.runtime.executor import BundleExecutor
 from spurdog.runtime.manager import SystemManager
+from spurdog.runtime.recorded.executor import RecordedExecutor
 from spurdog.runtime.vision.tower import VisionTower
 from spurdog.runtime.worker import Worker
+from spurdog.store.pages import DiskPageStore, PageFolder
 from spurdog.text.processor import TextProcessor
 
 if TYPE_CHECKING:
@@ -36,6 +41,7 @@ class Started(NamedTuple):
     engine: Engine
     processor: TextProcessor
     info: ModelInfo
+    details: ModelDetails
     own_manager: SystemManager | None
     worker: Worker
     bundle: Bundle | None
@@ -51,15 +57,20 @@ def start(
     with ExitStack() as undo:
         own_manager = None
         if manager is None:
-            manager = own_manager = SystemManager(config.device or "local-task", threads=config.threads)
+            manager = own_manager = SystemManager(config.device or "cpu", threads=config.threads)
             undo.callback(manager.shutdown)
         # Before the download, so that a wrong device is reported at once.
         device = manager.device
         _check_device(device, config)
 
         # Measured first, since opening an export already reads its weights in.
-        available = min(device.memory - manager._reserved_memory(), device.free_memory)
+        available = manager._available_memory()
+        folder = None
+        if config.kv_cache_dir:
+            limit = int((config.kv_cache_dir_size or DEFAULT_KV_CACHE_DIR_GIB) * 2**30)
+            folder = PageFolder(Path(config.kv_cache_dir), limit)
         model = open_model(device)
+        model.processor.sampling_defaults |= config.sampling_defaults
         if config.speculate != "off" and not model.draft:
             model = with_mtp(model, device)
         if model.has_triton_kernels:
@@ -73,8 +84,11 @@ def start(
             if config.speculate == "on" and spec.is_encoder:
                 raise ConfigError(f"{model.name} is an encoder, so it can't speculate. Leave that out.")
         fixed = model.weight_bytes + model.workspace_bytes(config, context)
-        spare, sizer = available - fixed, PoolSizer(model, device, config, context)
+        idle_models, sizer = manager._idle_models, PoolSizer(model, device, config, context)
+        spare = available - fixed + (idle_models.idle_bytes() if idle_models else 0)
         pages = sizer.choose_pages(spare if config.sizes_the_pool else spare // manager._models_to_load)
+        if idle_models:
+            idle_models.unload_idle(fixed + sizer.bytes_of(pages) - available)
         info = ModelInfo(
             name=model.name,
             device=device.name,
@@ -95,7 +109,7 @@ def start(
         worker = manager._model_fiber().worker
         executor = model.executor(config, sizer.groups(pages), context, sizer.state_slots(pages))
         vision = model.bundle and model.bundle.vision
-        saves_memory = device.allocates_lazily and not config.sizes_the_pool
+        saves_memory = device.allocates_lazily and not config.sizes_the_pool and not folder
         engine = Engine(
             executor,
             model.processor,
@@ -106,6 +120,7 @@ def start(
             max_idle_tokens=FIRST_PREFIX_TOKENS if saves_memory else None,
             speculator=_speculator(model, executor, device, config),
             image_encoder=VisionTower(vision, device) if vision else None,
+            page_store=_page_store(folder, model, executor, device, context) if folder else None,
         )
         undo.callback(engine.close)
         manager._register(engine, fixed + info.kv_cache_bytes)
@@ -115,6 +130,7 @@ def start(
         engine,
         model.processor,
         info,
+        replace(model.details, name=model.name, max_context=context),
         own_manager,
         worker,
         model.bundle,
@@ -129,7 +145,7 @@ def _check_device(device: Device, config: EngineConfig) -> None:
         (device.name, None),
         (device.name, device.number),
     ):
-        own = device.name if device.number is None else f"{device.name}:{device.number}"
+        own = device_label(device.name) if device.number is None else f"{device.name}:{device.number}"
         raise ConfigError(f"device is {config.device} but the manager's is {own}. Leave it out.")
     if config.threads is not None and not device.threads:
         raise ConfigError(f"threads is for the CPU, but the device is {device.name}. Leave it out.")
@@ -138,6 +154,16 @@ def _check_device(device: Device, config: EngineConfig) -> None:
             f"threads is {config.threads} but the manager has {device.threads}, and it owns them. "
             "Pass threads to SystemManager instead."
         )
+
+
+def _page_store(
+    folder: PageFolder, model: Model, executor: Executor, device: Device, context: int
+) -> DiskPageStore | None:
+    """An encoder that takes whole texts has no prefix cache."""
+    assert model.bundle and isinstance(executor, BundleExecutor | RecordedExecutor)
+    key = fingerprint(model.bundle, device.description, context, repr(model.processor_kwargs))
+    sizes = (*model.page_bytes, model.state_bytes)
+    return None if model.whole_prompts else DiskPageStore(folder, key, sizes, executor.page_buffer)
 
 
 def _speculator(model: Model, executor: Executor, device: Device, config: EngineConfig) -> Speculator | None:

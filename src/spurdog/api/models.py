@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from spurdog.api.details import bundle_details, export_details, task_of
 from spurdog.api.images import ImageConfig
 from spurdog.api.loras import Loras, find
 from spurdog.api.rerankers import read_pooling
@@ -16,7 +17,7 @@ from spurdog.core.bundle import Bundle
 from spurdog.core.config import EngineConfig, check_count
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.export import ExportConfig
-from spurdog.core.outputs import Task
+from spurdog.core.outputs import ModelDetails, Task
 from spurdog.core.pooling import PoolingConfig
 from spurdog.core.step import Executor
 from spurdog.runtime.adapters import AdapterPool
@@ -45,6 +46,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Model:
     name: str
+    details: ModelDetails
     processor: TextProcessor
     kernels: str
     weights: str
@@ -71,6 +73,7 @@ class Model:
     """Whether it is an encoder that takes each text in one step."""
     loras: Loras = field(default_factory=Loras)
     images: "ImageSupport | None" = None
+    processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def has_triton_kernels(self) -> bool:
@@ -115,6 +118,7 @@ def open_bundle(
     pool = AdapterPool(spec, device) if lora else None
     return Model(
         name=os.fspath(model),
+        details=bundle_details(os.fspath(model), bundle, processor),
         processor=processor,
         kernels=bundle.program.target,
         weights=bundle.model.weight_format,
@@ -131,12 +135,13 @@ def open_bundle(
         state_bytes=program.state_bytes,
         step_timeout=device.step_timeout,
         bundle=bundle,
-        task="rerank" if spec.is_reranker else "embed" if spec.is_encoder else "generate",
+        task=task_of(spec),
         pooling=pooling,
         pair_template=pair_template,
         whole_prompts=spec.whole_prompts,
         loras=Loras(bundle, pool),
         images=images.support(bundle, processor) if images else None,
+        processor_kwargs=images.processor_kwargs if images else {},
     )
 
 
@@ -224,7 +229,8 @@ def open_export(
         _file("tokenizer", tokenizer), tokenizer_config, _template_file(chat_template)
     )
     paths = parameters if isinstance(parameters, list | tuple) else [parameters]
-    weights = Parameters([_file("parameters", path) for path in paths])
+    files = [_file("parameters", path) for path in paths]
+    weights = Parameters(files)
 
     export = prepare_export(source, export_config)
     module = Module(export, weights, device)
@@ -236,6 +242,7 @@ def open_export(
         )
     return Model(
         name=os.fspath(vmfb),
+        details=export_details(os.fspath(vmfb), [source, *files], weights.total_bytes, processor),
         processor=processor,
         kernels="sharktank",
         weights="exported",

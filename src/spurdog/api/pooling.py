@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from reprlib import repr as brief
@@ -38,6 +38,8 @@ class PoolingRequests:
     def embed_request(
         self, texts: object, prompt_name: object, dimensions: object, truncate: object
     ) -> Request:
+        if type(truncate) is int:
+            return self._within(truncate).embed_request(texts, prompt_name, dimensions, True)
         cut, prompt = flag({"truncate": truncate}, "truncate", False), self._prompt(prompt_name)
         assert isinstance(self.spec.head, Pooler)
         most = self.spec.head.output_size(self.spec.hidden_size)
@@ -65,6 +67,8 @@ class PoolingRequests:
         return Request(prompts, _NO_REPLY, output_format, "texts", None, many)
 
     def rerank_request(self, query: object, documents: object, truncate: object) -> Request:
+        if type(truncate) is int:
+            return self._within(truncate).rerank_request(query, documents, True)
         cut = flag({"truncate": truncate}, "truncate", False)
         if not isinstance(query, str):
             raise RequestError(f"query must be a string, not {brief(query)}.", param="query")
@@ -84,6 +88,13 @@ class PoolingRequests:
         score = partial(_score, self.pooling)
         output_format = OutputFormat(score=score, scored_tokens=self.pooling.scored_tokens)
         return Request(prompts, _NO_REPLY, output_format, "documents", None, True)
+
+    def _within(self, tokens: int) -> "PoolingRequests":
+        least = len(self.processor.special_token_template(1))
+        if tokens < least:
+            message = f"truncate must be at least {least}, to leave room for text, and not {tokens}."
+            raise RequestError(message, param="truncate")
+        return replace(self, context=min(tokens, self.context))
 
     def _prompt(self, name: object) -> str:
         pooling = self.pooling

@@ -1,7 +1,7 @@
 """Turns what a caller passed as a prompt into lists of token ids, or says what is wrong with it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from reprlib import repr as brief
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from spurdog.core.errors import RequestError
+from spurdog.core.errors import RequestError, naming_index
 from spurdog.text.processor import TextProcessor
 
 _URL = re.compile("data:|https?://|file://")
@@ -18,13 +18,17 @@ Prompts = Sequence[str | Sequence[int]]
 Messages = str | Sequence[Mapping[str, Any]]
 
 
-def encode_prompts(processor: TextProcessor, prompt: object) -> tuple[list[list[int]], bool]:
+def encode_prompts(encode: Callable[[object], list[int]], prompt: object) -> tuple[list[list[int]], bool]:
     """The ids of each prompt, and whether a list of prompts was given."""
     if isinstance(prompt, np.ndarray):
         prompt = prompt.tolist()
     if is_list(prompt) and isinstance(prompt, Sequence) and prompt and not isinstance(prompt[0], Integral):
-        return [_encode(processor, one) for one in prompt], True
-    return [_encode(processor, prompt)], False
+        prompts = []
+        for index, one in enumerate(prompt):
+            with naming_index("Prompt", index):
+                prompts.append(encode(one))
+        return prompts, True
+    return [encode(prompt)], False
 
 
 def checked_messages(messages: Messages, images: object = None) -> Sequence[Mapping[str, Any]]:
@@ -80,8 +84,21 @@ def is_list(value: object) -> bool:
     return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes | bytearray)
 
 
-def _encode(processor: TextProcessor, prompt: object) -> list[int]:
+def encode_fim(
+    processor: TextProcessor, prefix: object, suffix: object, middle: object, files: Any
+) -> list[int]:
+    if not (isinstance(prefix, str) and isinstance(suffix, str) and isinstance(middle, str)):
+        param = "middle" if isinstance(prefix, str) and isinstance(suffix, str) else "suffix"
+        raise RequestError("To fill in the middle, the prompt, suffix and middle must be text.", param=param)
+    if not is_list(files) or not all(is_list(each) and [*map(type, each)] == [str, str] for each in files):
+        raise RequestError(f"files must be a list of (name, text) pairs, not {brief(files)}.", param="files")
+    return processor.encode_fim(prefix, suffix, middle, files)
+
+
+def encode_prompt(processor: TextProcessor, prompt: object, truncates: bool) -> list[int]:
     if isinstance(prompt, str):
+        if truncates and processor.context:
+            return processor.encode(processor.shortened(prompt, processor.context, keep_end=True))
         processor.check_length(prompt, "prompt")
         # Refused by the engine as empty, even where the tokenizer would make it a lone BOS.
         return processor.encode(prompt) if prompt else []

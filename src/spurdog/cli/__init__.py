@@ -8,15 +8,18 @@ from typing import Any
 
 import click
 
+from spurdog.cli.batch import batch
 from spurdog.cli.bench import bench
 from spurdog.cli.chat import chat
 from spurdog.cli.compile import compile_model
 from spurdog.cli.devices import devices
 from spurdog.cli.environment import read_flags_from_environment
 from spurdog.cli.models import models
+from spurdog.cli.pull import pull
 from spurdog.cli.route import route
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
+from spurdog.cli.suggestions import suggestions
 from spurdog.cli.tune import tune
 from spurdog.core.errors import SpurdogError
 
@@ -37,6 +40,12 @@ class _Commands(click.Group):
         finally:
             # The process is exiting. An interrupt in an exit handler would print a traceback.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:
+            click.echo(f"{ctx.get_help()}\n\nTo start, run `spurdog chat MODEL`. {suggestions()}", err=True)
+            ctx.exit(2)
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         # Nothing here multiplies matrices in numpy, so its thread pool would only take memory and cores.
@@ -59,7 +68,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, route, run, chat, compile_model, tune, models, devices, bench],
+    commands=[serve, route, run, chat, batch, pull, compile_model, tune, models, devices, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spurdog", message="spurdog %(version)s")

@@ -10,6 +10,7 @@ import click
 
 import spurdog
 from spurdog.cli.options import llm_arguments, mention_idle_gpu, model_options, say
+from spurdog.cli.suggestions import ModelArgument
 from spurdog.core.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", cls=ModelArgument)
 @click.option("--system", metavar="TEXT", help="The system prompt.  [default: the template's]")
 @click.option(
     "--max-tokens", type=int, metavar="N", help="The longest reply.  [default: the rest of the context]"

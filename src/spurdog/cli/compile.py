@@ -5,11 +5,12 @@ from pathlib import Path
 import click
 
 from spurdog.cli.options import device_option, say, target_option, weights_option
+from spurdog.cli.suggestions import ModelArgument
 from spurdog.core.errors import ConfigError
 
 
 @click.command("compile")
-@click.argument("model")
+@click.argument("model", cls=ModelArgument)
 @click.option(
     "-o",
     "--output",

@@ -11,7 +11,7 @@ from spurdog.core.errors import ModelError
 @click.group(invoke_without_command=True)
 @click.pass_context
 def models(context: click.Context) -> None:
-    """List the models in the cache, or verify or remove some."""
+    """List the models in the cache, or verify, remove or prune them."""
     if context.invoked_subcommand:
         return
     from spurdog.store import cache, inventory
@@ -40,6 +40,22 @@ def remove(names: tuple[str, ...], everything: bool) -> None:
         say(f"Removed {model.source} ({model.weights}, {_megabytes(model.size)})")
     if everything:
         inventory.remove_programs()
+
+
+@models.command()
+@click.option("--dry-run", is_flag=True, help="Only lists them.")
+def prune(dry_run: bool) -> None:
+    """Remove the copies whose source has changed or gone, and those left incomplete."""
+    from spurdog.store import inventory, pruning
+
+    stale = [(model, why) for model in inventory.cached_models() if (why := pruning.why_stale(model))]
+    for model, why in stale:
+        if not dry_run:
+            inventory.remove(model.folder)
+        what = f"{model.source} ({model.weights}, {_megabytes(model.size)})"
+        click.echo(f"{'Would remove' if dry_run else 'Removed'} {what}: {why}")
+    if not stale:
+        say("There is nothing to prune.")
 
 
 @models.command()

@@ -34,6 +34,13 @@ def operating_options(command: _Command) -> _Command:
             show_default=True,
             help="The line on stderr for each request.",
         ),
+        click.option(
+            "--log-level",
+            type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+            default="info",
+            show_default=True,
+            help="Requests are logged at info.",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -79,12 +86,13 @@ def _no_password() -> NoReturn:
     raise click.ClickException("The TLS key is encrypted. Decrypt it with `openssl pkey`.")
 
 
-def start_log(log_format: str) -> None:
+def start_log(log_format: str, level: str) -> None:
     from spurdog.server.http.request_log import LOGGER, JsonFormatter
 
-    if log_format != "off":
-        handler = logging.StreamHandler()
-        text = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
-        handler.setFormatter(JsonFormatter() if log_format == "json" else text)
-        logging.getLogger().addHandler(handler)
-        logging.getLogger(LOGGER).setLevel(logging.INFO)
+    handler, number = logging.StreamHandler(), logging.getLevelNamesMapping()[level.upper()]
+    text = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
+    handler.setFormatter(JsonFormatter() if log_format == "json" else text)
+    logging.getLogger().addHandler(handler)
+    logging.getLogger().setLevel(max(number, logging.WARNING))  # Other libraries' detail stays out.
+    logging.getLogger("spurdog").setLevel(number)
+    logging.getLogger(LOGGER).disabled = log_format == "off"

@@ -73,6 +73,16 @@ def model_options(command: _Command) -> _Command:
             help="int8 halves the KV cache, at a small cost in accuracy.  [default: auto, 16 bits]",
         ),
         click.option(
+            "--kv-cache-dir", metavar="FOLDER", help="Keeps the prefix cache there, across restarts."
+        ),
+        click.option("--kv-cache-dir-size", type=float, metavar="GIB", help="Its limit.  [default: 16]"),
+        click.option(
+            "--override-generation-config",
+            metavar="JSON",
+            callback=_json_object,
+            help="""Sampling defaults, in place of the model's, as in '{"temperature": 0.2}'.""",
+        ),
+        click.option(
             "--chat-template", metavar="FILE", help="A Jinja chat template.  [default: the model's]"
         ),
         click.option(

@@ -16,6 +16,7 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
+from spurdog.cli import systemd
 from spurdog.cli.options import say
 from spurdog.cli.route import free_address, require_router, url_host
 
@@ -27,6 +28,7 @@ _REFUSED = {
         f"clients talk to the router. {_USE_A_PROXY}"
     ),
     ("--generate-format", "--num_beams"): "/generate doesn't pass the router. Leave it out.",
+    ("--on-demand",): "each would count on the same free memory. Name the models.",
     ("--allow-lora-updates",): "an update would reach only one of them. Name the adapters with --lora.",
 }
 _FLUSH_SECONDS = 5
@@ -75,6 +77,7 @@ def serve_replicas(ctx: click.Context) -> None:
             )
         )
         say(f"Ready on http://{url_host(host)}:{port}")
+        systemd.notify_ready()
         _watch(children, router, replicas)
     except _StopRequested:
         pass
@@ -96,6 +99,7 @@ def _replica_arguments(ctx: click.Context) -> list[str]:
         for prefixes, reason in _REFUSED.items():
             if flag.startswith(prefixes):
                 raise click.UsageError(f"{flag} can't go with --replicas, since {reason}")
+        value = json.dumps(value) if isinstance(value, dict) else value
         values = value if isinstance(value, tuple | list) else [value]
         if isinstance(param, click.Argument):
             models += values
@@ -106,7 +110,7 @@ def _replica_arguments(ctx: click.Context) -> list[str]:
 
 def _environment(ctx: click.Context) -> dict[str, str]:
     """The children's environment, less the flags' variables. It carries the API key, hidden from `ps`."""
-    read = [param.envvar for param in ctx.command.params]
+    read = [systemd.VARIABLE, *(param.envvar for param in ctx.command.params)]
     environment = {name: value for name, value in os.environ.items() if name not in read}
     if key := ctx.params.get("api_key"):
         environment["SPURDOG_API_KEY"] = key

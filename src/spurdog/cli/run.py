@@ -11,10 +11,11 @@ import click
 
 import spurdog
 from spurdog.cli.options import llm_arguments, mention_idle_gpu, model_options, say
+from spurdog.cli.suggestions import ModelArgument
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", cls=ModelArgument)
 @click.argument("prompt")
 @click.option(
     "--max-tokens", type=int, metavar="N", help="The longest answer.  [default: the rest of the context]"

@@ -15,19 +15,47 @@ from typing import Any
 import click
 
 import spurdog
+from spurdog.cli.config_file import config_option
 from spurdog.cli.operating import hosts_for, operating_options, start_log, tls_context, warn_if_open
 from spurdog.cli.options import host_option, mention_idle_gpu, model_options, port_option, say
 from spurdog.cli.replicas import replicas_option, serve_replicas
 from spurdog.cli.served_models import ServedModels
 from spurdog.cli.shortfin import ListsCommand, shortfin_options
+from spurdog.cli.systemd import notify_ready
 
 
 @click.command(cls=ListsCommand)
 @click.argument("models", nargs=-1, metavar="[NAME=]MODEL...")
+@config_option
 @host_option
 @port_option
 @operating_options
 @model_options
+@click.option("--default-model", metavar="NAME", help="Answers requests for a model that isn't served.")
+@click.option(
+    "--on-demand", is_flag=True, help="Also serves every cached model, loaded when it is asked for."
+)
+@click.option(
+    "--on-demand-memory",
+    type=float,
+    metavar="GIB",
+    help="For all the models.  [default: what is free at the start]",
+)
+@click.option(
+    "--unload-after",
+    type=float,
+    metavar="SECONDS",
+    help="Unloads an idle one.  [default: when room is needed]",
+)
+@click.option("--auto-truncate", is_flag=True, help="Cuts texts that are too long to embed or rerank.")
+@click.option(
+    "--response-store-size",
+    type=click.IntRange(0),
+    default=256,
+    show_default=True,
+    metavar="MIB",
+    help="The memory for /v1/responses to store responses in.",
+)
 @click.option(
     "--lora", multiple=True, metavar="NAME=ADAPTER", help="A PEFT folder, a GGUF or a Hub id. Repeat it."
 )
@@ -80,6 +108,11 @@ def serve(
     ssl_ca_certs: str | None,
     request_timeout: float | None,
     log_format: str,
+    log_level: str,
+    config: None,
+    default_model: str | None,
+    auto_truncate: bool,
+    response_store_size: int,
     drain_timeout: float,
     timeout_keep_alive: int | None,
     root_path: str | None,
@@ -88,7 +121,7 @@ def serve(
     allow_lora_updates: bool,
     **flags: Any,
 ) -> None:
-    """Serve each MODEL, or a sharktank export, with OpenAI's HTTP API and Shortfin's /generate."""
+    """Serve each MODEL, or a sharktank export, with the APIs of OpenAI, Anthropic, Ollama and Shortfin."""
     from spurdog.server.http.access import AccessPolicy
     from spurdog.server.http.in_flight import check_timeout
 
@@ -106,15 +139,17 @@ def serve(
     # Until the server handles SIGTERM, exit by exception, so that a download or compile cleans up its files.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
+    start_log(log_format, log_level)
     # Bind first, so that a busy port fails before any download. Listen only once the models are ready.
-    with _bind(host, port) as listener, served_models.load() as llms:
+    with _bind(host, port) as listener, served_models.load() as (llms, on_demand):
         from spurdog.server.http.connections import raise_file_limit
+        from spurdog.server.http.registry import ModelRegistry
         from spurdog.server.http.runner import Runner
 
         address, port = listener.getsockname()[:2]
         warn_if_open(address, guarded=bool(api_key or ssl_ca_certs))
         app = spurdog.create_app(
-            llms,
+            ModelRegistry(llms, default_model, on_demand),
             api_key=api_key,
             cors_origins=cors_origin,
             allowed_hosts=hosts_for(host, address, allow_host, keyed=bool(api_key)),
@@ -122,6 +157,8 @@ def serve(
             generate_format=generate_format,
             num_beams=served_models.num_beams,
             allow_lora_updates=allow_lora_updates,
+            auto_truncate=auto_truncate,
+            response_store_size=response_store_size,
         )
         runner = Runner(app, drain_timeout, say)
         runner.config.root_path = (root_path or "").rstrip("/")
@@ -129,7 +166,6 @@ def serve(
             runner.config.timeout_keep_alive = timeout_keep_alive
         runner.config.load()
         runner.config.ssl = tls
-        start_log(log_format)
         _tune_interpreter()
         raise_file_limit()
         with _explain_listen_errors(host, port):
@@ -140,10 +176,14 @@ def serve(
             say(str(llm.info) if name == llm.name else f"{name} is {llm.info}")
             if llm.loras:
                 say(f"Its adapters: {', '.join(llm.loras)}")
+        if on_demand:
+            names = ", ".join(model.name for model in on_demand.available())
+            say(f"On demand: {names or 'nothing yet. Add models with `spurdog pull MODEL`.'}")
         if all(llm._bundle for llm in llms.values()):  # A sharktank export runs only on the CPU.
             mention_idle_gpu(click.get_current_context().params["device"])
         scheme = "https" if tls else "http"
         say(f"Serving on {scheme}://{f'[{address}]' if ':' in address else address}:{port}")
+        notify_ready()
         runner.run([listener])
 
 

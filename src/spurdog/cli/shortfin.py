@@ -137,6 +137,8 @@ def launch_of(model: str | None, flags: dict[str, Any]) -> Launch:
         raise click.UsageError("--target goes with MODEL. An export has its own kernels, so leave it out.")
     if given.pop("kv_cache_dtype", "auto") != "auto":
         raise click.UsageError("--kv-cache-dtype goes with MODEL. An export's cache has its own type.")
+    if "kv_cache_dir" in given or "kv_cache_dir_size" in given:
+        raise click.UsageError("--kv-cache-dir goes with MODEL. An export's pages can't be reused exactly.")
     if "draft" in given or given.pop("speculate", None) == "on":
         raise click.UsageError("Speculation goes with MODEL. An export's kernels can't make it exact.")
     if given.keys() & _NOT_FOR_EXPORTS:

@@ -3,10 +3,11 @@
 import click
 
 from spurdog.cli.options import say, weights_option
+from spurdog.cli.suggestions import ModelArgument
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", cls=ModelArgument)
 @weights_option
 @click.option(
     "--device",

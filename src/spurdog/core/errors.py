@@ -1,5 +1,8 @@
 """Every error that spurdog raises on purpose. A message gives the cause, the numbers and the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SpurdogError(Exception):
     """The base of them all. The command line prints these without a traceback."""
@@ -24,6 +27,19 @@ class RequestError(SpurdogError, ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+        self.index: int | None = None
+        """If a list was given, the item at fault."""
+
+
+@contextmanager
+def naming_index(what: str, index: int | None) -> Iterator[None]:
+    """Says which item of a list was refused. The index is None if there is no list."""
+    try:
+        yield
+    except RequestError as error:
+        if index is not None and error.index is None:
+            error.index, error.args = index, (f"{what} {index}: {error}",)
+        raise
 
 
 class QueueFullError(SpurdogError):

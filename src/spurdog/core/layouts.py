@@ -202,8 +202,12 @@ LAYOUTS = MappingProxyType(
 )
 
 
+WEIGHT_FORMATS = ("int4", "int8", "bf16")
+"""Those that can be asked for."""
+
+
 def check_weight_format(name: str) -> None:
-    if name not in ("int4", "int8", "bf16"):
+    if name not in WEIGHT_FORMATS:
         raise ConfigError(f"The weight format {name!r} is not supported. Use 'int4', 'int8' or 'bf16'.")
 
 

@@ -60,6 +60,10 @@ class Options(TypedDict, total=False):
     structured_outputs: Mapping[str, Any] | None
     cache_salt: str | None
     lora: str | None
+    repeat_last_n: int | None
+    skip_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    suffix: str | None
 
 
 class TemplateOptions(TypedDict, total=False):
@@ -118,6 +122,9 @@ class SamplingParams:
     stop_token_ids: tuple[int, ...] = ()
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    repeat_last_n: int = -1
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -139,12 +146,16 @@ class SamplingParams:
         check_names(options, _CHECKS)
         given = _checked(options)
         if given.get("num_beams", 1) == 1:
-            return cls(**_checked(defaults or {}) | given)
+            filled = _checked(defaults or {})
+            if filled.get("max_tokens", math.inf) < given.get("min_tokens", 0):
+                filled["max_tokens"] = given["min_tokens"]
+            return cls(**filled | given)
         for name, neutral in _NEUTRAL_FOR_BEAMS.items():
             if name in given and given[name] not in neutral:
                 raise RequestError(f"Beam search can't honour {name}. Leave out one of the two.", param=name)
+        longest = _checked({"max_tokens": (defaults or {}).get("max_tokens")})
         given["temperature"] = 0.0
-        return cls(**given)
+        return cls(**longest | given)
 
 
 def _checked(options: Mapping[str, object]) -> dict[str, Any]:
@@ -210,6 +221,12 @@ _penalty = _number(2, "a number from -2 to 2", -2)
 _top_count = _integer(0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}")
 
 
+def _length(name: str, value: object) -> int:
+    if type(value) is not int or not (value == -1 or 0 < value <= sys.maxsize):
+        raise _invalid(name, "a positive integer, or -1 for as many as fit", value)
+    return value
+
+
 def _tokens(name: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes) or len(value) > MAX_LISTED_TOKENS:
         raise _invalid(name, f"a list of at most {MAX_LISTED_TOKENS:,} token ids", value)
@@ -246,6 +263,9 @@ _CHECKS: Mapping[str, _Check] = {
     "min_tokens": _count,
     "stop_token_ids": _tokens,
     "cache_salt": _salt,
+    "repeat_last_n": _integer(-1, sys.maxsize, "a number of tokens, or -1 for all"),
+    "skip_special_tokens": _flag,
+    "truncate_prompt_tokens": _length,
     "n": _integer(1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
     "num_beams": _integer(1, MAX_BEAMS, f"an integer from 1 to {MAX_BEAMS}"),
 }

@@ -37,6 +37,22 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class RequestMetrics:
+    """A whole request's counts and times so far. A time is in seconds, and is None until it is known."""
+
+    prompt_tokens: int
+    """Each prompt counts once, however many replies it has."""
+    cached_tokens: int
+    completion_tokens: int
+    queue_time: float | None
+    """From its admission to its first step."""
+    time_to_first_token: float | None
+    """From its admission."""
+    decode_time: float | None
+    """From its first token to its latest."""
+
+
+@dataclass(frozen=True, slots=True)
 class ToolCall:
     """While streaming, `arguments` is a delta: only the part that is new."""
 
@@ -148,6 +164,35 @@ class Stats:
 
 
 @dataclass(frozen=True, slots=True)
+class ModelDetails:
+    """What is known of a model without loading it."""
+
+    name: str
+    task: Task
+    max_context: int
+    weights: str
+    weight_bytes: int
+    family: str
+    """Its `model_type`."""
+    parameters: int
+    hidden_size: int
+    digest: str
+    """The SHA-256 of its packed weights, or for older bundles and exports of their paths, sizes and times."""
+    modified: float
+    """When it was packed, in seconds since 1970."""
+    has_chat_template: bool = False
+    takes_images: bool = False
+    reasons: bool = False
+    infills: bool = False
+    """Whether it has tokens for filling in the middle."""
+
+
+def device_label(name: str) -> str:
+    """What messages call an IREE driver."""
+    return "cpu" if name == "local-task" else name
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     """What start-up chose. `str()` of it is a line for a log."""
 
@@ -173,7 +218,7 @@ class ModelInfo:
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}, " if self.threads else ""
         return (
-            f"{self.name} on {self.device}: {threads}"
+            f"{self.name} on {device_label(self.device)}: {threads}"
             f"{self.kernels} kernels, {self.weights} weights, a context of {self.max_context:,} tokens, "
             f"a KV cache of {self.kv_cache_tokens:,} tokens (up to {self.kv_cache_bytes / 2**20:,.0f} MiB)"
         )

@@ -180,6 +180,30 @@ class OverlappedStep(PendingStep, Protocol):
         """These take the place of the requests' own, by number. The last step's result must come first."""
 
 
+class PageStore(Protocol):
+    """Keeps copies of an executor's pages, by hash. The pools are its cache groups, then its states."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether so much is waiting to be written that `save` should wait."""
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """`wake` is called, on any thread, when it is no longer busy."""
+
+    def has(self, pool: int, page_hash: bytes) -> bool: ...
+
+    def load(self, pool: int, page_hash: bytes, page: int) -> bool:
+        """Fills the page, and says whether it could. If not, it no longer has that hash."""
+
+    def save(self, pool: int, page_hash: bytes, page: int, index: int) -> None:
+        """`index` is the page's place in its sequence. Later pages are evicted first."""
+
+    def flush(self) -> None:
+        """Waits for what has been saved to be written."""
+
+    def close(self) -> None: ...
+
+
 class Executor(Protocol):
     """Runs a model over a paged KV cache that it owns. Only one thread may use it."""
 

@@ -117,5 +117,9 @@ class Tokenizer(Protocol):
     def eos_ids(self) -> frozenset[int]: ...
 
     def detokenizer(
-        self, prompt_ids: Sequence[int], stops: Sequence[str] = (), markers: Mapping[int, str] | None = None
+        self,
+        prompt_ids: Sequence[int],
+        stops: Sequence[str] = (),
+        markers: Mapping[int, str] | None = None,
+        skip_special_tokens: bool = True,
     ) -> Detokenizer: ...

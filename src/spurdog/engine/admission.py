@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spurdog.core.errors import RequestError
+from spurdog.core.errors import RequestError, naming_index
 from spurdog.core.images import ImageTokens
 from spurdog.core.options import SamplingParams
 from spurdog.core.step import Capabilities
@@ -18,17 +18,21 @@ def check_request(
     limits: Capabilities,
     tokenizer: Tokenizer,
     param: str,
+    is_list: bool = False,
 ) -> CheckedRequest:
     vocab_size = min(tokenizer.vocab_size, limits.vocab_size)
     _check_options(params, output_format, vocab_size)
     _check_limits(params, output_format, limits)
-    reply_limits = [_reply_limit(len(prompt), params.max_tokens, limits, param) for prompt in prompts]
-    if (largest := max(map(max, prompts))) >= limits.vocab_size:
-        raise RequestError(
-            f"The prompt has token {largest:,}, which the tokenizer knows but the model does not: "
-            f"it has {limits.vocab_size:,} tokens. Leave that one out.",
-            param=param,
-        )
+    reply_limits = []
+    for index, prompt in enumerate(prompts):
+        with naming_index("Prompt", index if is_list else None):
+            reply_limits.append(_reply_limit(len(prompt), params.max_tokens, limits, param))
+            if (largest := max(prompt)) >= limits.vocab_size:
+                raise RequestError(
+                    f"The prompt has token {largest:,}, which the tokenizer knows but the model does not: "
+                    f"it has {limits.vocab_size:,} tokens. Leave that one out.",
+                    param=param,
+                )
     return CheckedRequest(prompts, reply_limits, params, output_format, tokenizer, vocab_size)
 
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 
 from spurdog.core.errors import ConfigError, EngineError, RequestError, SpurdogError
 from spurdog.core.images import Crop, Floats, Image, ImageEncoder
+from spurdog.engine.scheduler import Scheduler
 from spurdog.engine.sequence import SequenceState
 from spurdog.engine.thread_pool import ThreadPool
 
 CACHE_BYTES = 2**28
+_MAX_ENCODED = 16
+"""The vision tower rests while this many prompts wait with their embeddings, which take much memory."""
 _Key = tuple[bytes, object]
 """An image's hash, and what its users must have in common to share its embeddings."""
 
@@ -32,11 +35,25 @@ class ImageQueue:
     def __init__(self, encoder: ImageEncoder, caching: bool, wake: Callable[[object], None]) -> None:
         self.pieces = 0
         """How many have run."""
+        self.waiting: set[SequenceState] = set()
         self._encoder, self._caching, self._wake = encoder, caching, wake
         self._jobs: dict[_Key, _Job] = {}
         self._cache: OrderedDict[_Key, Floats] = OrderedDict()
         self._cached_bytes = 0
         self._threads = ThreadPool("spurdog-images", 2)
+
+    def take_from(self, scheduler: Scheduler) -> bool:
+        """Says whether the vision tower has work, or this has just changed what can be scheduled."""
+        arrived, scheduler.needing_images = scheduler.needing_images, []
+        for sequence in arrived:
+            if self.add(sequence):
+                self.waiting.add(sequence)
+            else:
+                scheduler.resume(sequence)
+        if arrived or not self.is_ready:
+            return bool(arrived)
+        prompts = (each.prompt for each in scheduler.waiting if each.prompt.images)
+        return sum(prompt.images[-1].image.embeddings is not None for prompt in prompts) < _MAX_ENCODED
 
     def add(self, sequence: SequenceState) -> bool:
         """Queues the next image that it lacks, and says whether there is one."""
@@ -53,6 +70,7 @@ class ImageQueue:
         return False
 
     def drop_unwanted(self) -> None:
+        self.waiting = {each for each in self.waiting if each.missing_images}
         for key, job in list(self._jobs.items()):
             job.waiting = {each: None for each in job.waiting if each.missing_images}
             if not job.waiting:

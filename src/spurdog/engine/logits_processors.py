@@ -1,7 +1,7 @@
 """Logits processors: penalties, `logit_bias`, `min_tokens` and a grammar's token mask."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,11 @@ class LogitsProcessors:
     """
 
     def __init__(
-        self, shared: SharedAdjustments, repeated: NDArray[np.intp], grammar: GrammarState | None
+        self,
+        shared: SharedAdjustments,
+        repeated: NDArray[np.intp],
+        grammar: GrammarState | None,
+        prompt: Sequence[int] = (),
     ) -> None:
         """`repeated` has each of the prompt's tokens once, if there is a repetition penalty."""
         self.grammar = grammar
@@ -42,12 +46,19 @@ class LogitsProcessors:
         self._biased_tokens, self._biases = shared.biased_tokens, shared.biases
         self._counts: Counter[int] = Counter()
         self._length = 0
+        self._recent: deque[int] | None = None
+        if self._params.repetition_penalty != 1 and self._params.repeat_last_n >= 0:
+            self._recent = deque(prompt, self._params.repeat_last_n)
+            self._repeated = np.fromiter(set(self._recent), np.intp)
 
     def accept(self, token: int) -> None:
         """The engine advances the grammar, on another thread."""
         params = self._params
         self._length += 1
-        if params.repetition_penalty != 1 and token not in self._repeated:
+        if self._recent is not None:
+            self._recent.append(token)
+            self._repeated = np.fromiter(set(self._recent), np.intp)
+        elif params.repetition_penalty != 1 and token not in self._repeated:
             self._repeated = np.append(self._repeated, token)
         if params.presence_penalty or params.frequency_penalty:
             self._counts[token] += 1

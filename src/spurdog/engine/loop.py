@@ -19,13 +19,14 @@ from spurdog.core.images import ImageEncoder, ImageTokens
 from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
 from spurdog.core.outputs import Stats
-from spurdog.core.step import Executor, SampledToken
+from spurdog.core.step import Executor, PageStore, SampledToken
 from spurdog.core.text import OutputFormat, Tokenizer
 from spurdog.engine.admission import check_images, check_request
+from spurdog.engine.cache.offloading import Offloader
+from spurdog.engine.counters import Counters
 from spurdog.engine.grammar_masks import GrammarState, MaskWorkers
 from spurdog.engine.images import ImageQueue
 from spurdog.engine.jobs import Job
-from spurdog.engine.latency import Latency
 from spurdog.engine.output.stream import Stream
 from spurdog.engine.output.waiters import Waiter, wake
 from spurdog.engine.request import RequestState
@@ -38,10 +39,8 @@ from spurdog.engine.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 30.0
-_MAX_ENCODED = 16
-"""The vision tower rests while this many prompts wait with their embeddings, which take much memory."""
-_IMAGE_SECONDS = 0.04
-"""After this long, the vision tower starts no other piece until the streams have had a step."""
+_PIECE_SECONDS = 0.04
+"""After this long, the vision tower and the moving of pages wait until the streams have had a step."""
 _NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
@@ -73,6 +72,7 @@ class Engine:
         max_idle_tokens: int | None = None,
         speculator: Speculator | None = None,
         image_encoder: ImageEncoder | None = None,
+        page_store: PageStore | None = None,
     ) -> None:
         self._executor = executor
         self._limits = executor.capabilities
@@ -81,7 +81,8 @@ class Engine:
         self._host = host
         self._max_queue = max_queue
         self._step_timeout = step_timeout
-        self._scheduler = Scheduler(self._limits, prefix_caching, max_idle_tokens)
+        self._scheduler = Scheduler(self._limits, prefix_caching, max_idle_tokens, page_store)
+        self._offloader = self._scheduler.offloader
 
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Stream] = SimpleQueue()
@@ -90,8 +91,6 @@ class Engine:
         self._live: dict[Stream, RequestState] = {}
         self._held_up: dict[RequestState, None] = {}
         """The requests that wait for a grammar's mask or for their reader."""
-        self._encoding: set[SequenceState] = set()
-        """The sequences that wait for the vision tower."""
         self._unbuilt_jobs = 0
         self._masks = MaskWorkers(self._limits.overlaps_steps)
         self._in_flight: RunningStep | None = None
@@ -99,14 +98,13 @@ class Engine:
         self._finished_at = 0.0
         self._stepping = False
         self._error: SpurdogError | None = None
-        self._stuck = False
+        self._stuck = self._has_failed = False
         self._released = threading.Event()
-        self._steps = self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drops = 0
-        self._queue_time, self._first_token, self._token_gaps = Latency(), Latency(), Latency()
-        images = self._images = image_encoder and ImageQueue(image_encoder, prefix_caching, self._wake)
-        self._watchdog = Watchdog(
-            step_timeout, lambda: self._steps + (images.pieces if images else 0), self._on_stuck
-        )
+        self._counters = Counters()
+        self._images = image_encoder and ImageQueue(image_encoder, prefix_caching, self._wake)
+        self._watchdog = Watchdog(step_timeout, self._work_done, self._on_stuck)
+        if page_store:
+            page_store.start(self._wake)
 
     # From any thread.
 
@@ -118,6 +116,7 @@ class Engine:
         *,
         param: str = "prompt",
         bounded: bool = True,
+        is_list: bool = False,
         adapter: Adapter | None = None,
         images: Sequence[ImageTokens] = (),
     ) -> Stream:
@@ -131,7 +130,7 @@ class Engine:
                 param=param,
             )
         output_format = output_format or OutputFormat()
-        checked = check_request(prompts, params, output_format, self._limits, self._tokenizer, param)
+        checked = check_request(prompts, params, output_format, self._limits, self._tokenizer, param, is_list)
         check_images(images, params, self._limits)
         request = RequestState(replace(checked, adapter=adapter, images=images), self._notify)
         stream = request.stream
@@ -153,23 +152,23 @@ class Engine:
 
     def stats(self) -> Stats:
         with self._lock:
-            scheduler = self._scheduler
+            scheduler, counters = self._scheduler, self._counters
             return Stats(
                 running=len(scheduler.running),
                 waiting=self._waiting,
                 kv_pages_used=scheduler.cache.groups[0].pool.used,
                 kv_pages_total=scheduler.cache.groups[0].pool.total,
-                steps=self._steps,
-                prompt_tokens=self._prompt_tokens,
-                cached_tokens=self._cached_tokens,
-                generated_tokens=self._generated_tokens,
+                steps=counters.steps,
+                prompt_tokens=counters.prompt_tokens,
+                cached_tokens=counters.cached_tokens,
+                generated_tokens=counters.generated_tokens,
                 preemptions=scheduler.preemptions,
-                drops=self._drops,
+                drops=counters.drops,
                 drafted_tokens=self._speculator.drafted if self._speculator else 0,
                 accepted_drafts=self._speculator.accepted if self._speculator else 0,
-                queue_time=self._queue_time.histogram(),
-                time_to_first_token=self._first_token.histogram(),
-                token_gaps=self._token_gaps.histogram(),
+                queue_time=counters.queue_time.histogram(),
+                time_to_first_token=counters.first_token.histogram(),
+                token_gaps=counters.token_gaps.histogram(),
             )
 
     @property
@@ -211,7 +210,13 @@ class Engine:
     @property
     def _waiting(self) -> int:
         preempted = sum(not each.page_tables for request in self._held_up for each in request.blocked)
-        return self._unbuilt_jobs + len(self._scheduler.waiting) + preempted + len(self._encoding)
+        encoding = self._images.waiting if self._images and not self._error else ()
+        restoring = offloader.restoring if (offloader := self._scheduler.offloader) else ()
+        return self._unbuilt_jobs + len(self._scheduler.waiting) + preempted + len(encoding) + len(restoring)
+
+    def _work_done(self) -> int:
+        pieces = self._images.pieces if self._images else 0
+        return self._counters.steps + pieces + (self._offloader.moves if self._offloader else 0)
 
     def _notify(self, stream: Stream) -> None:
         """It takes no lock, and nor does `_wake`, so a finalizer may call it."""
@@ -238,6 +243,7 @@ class Engine:
                 self._fail(error)
 
     def _fail(self, error: SpurdogError) -> None:
+        self._has_failed |= not isinstance(error, ClosedError)
         self._error = error
         self._watchdog.stop()
         # The step in progress may be using any of this state, so the scheduler is replaced, not unwound.
@@ -246,7 +252,6 @@ class Engine:
         self._scheduler = Scheduler(self._limits)
         self._scheduler.preemptions = preemptions
         self._arriving, self._live, self._held_up, self._unbuilt_jobs = {}, {}, {}, 0
-        self._encoding = set()
         for request in requests:
             request.cancel_masks()
             request.stream.fail(error)
@@ -276,8 +281,9 @@ class Engine:
             self._take_inbox()
             self._unblock()
             step = self._scheduler.schedule(self._executor.cost)
-            encodes = self._queue_images()
-            if not (step.num_tokens or self._in_flight or encodes):
+            encodes = self._images and self._images.take_from(self._scheduler)
+            moves = self._offloader and self._offloader.has_work
+            if not (step.num_tokens or self._in_flight or encodes or moves):
                 self._stepping = False
                 self._watchdog.disarm()
                 return
@@ -306,38 +312,27 @@ class Engine:
             self._finish(running)
         if encodes:
             self._encode_images()
+        if self._offloader and self._offloader.has_work and not self._error:
+            self._move_pages(self._offloader)
         if not self._error:
             self._host.call_soon(self._step_or_fail)
 
-    def _queue_images(self) -> bool:
-        """Says whether the vision tower has work, or has just changed what can be scheduled."""
-        if not (images := self._images):
-            return False
-        arrived, self._scheduler.needing_images = self._scheduler.needing_images, []
-        for sequence in arrived:
-            if images.add(sequence):
-                self._encoding.add(sequence)
-            else:
+    def _move_pages(self, offloader: Offloader) -> None:
+        ready = offloader.run(_PIECE_SECONDS)
+        with self._lock:
+            for sequence in () if self._error else ready:
                 self._scheduler.resume(sequence)
-        if arrived or not images.is_ready:
-            return bool(arrived)
-        encoded = (
-            each.prompt.images[-1].image.embeddings is not None
-            for each in self._scheduler.waiting
-            if each.prompt.images
-        )
-        return sum(encoded) < _MAX_ENCODED
 
     def _encode_images(self) -> None:
         assert self._images
-        deadline = time.perf_counter() + _IMAGE_SECONDS
+        deadline = time.perf_counter() + _PIECE_SECONDS
         while True:
             sequences, error = self._images.run_piece()
             with self._lock:
                 if self._error:
                     return
                 for sequence in sequences:
-                    self._encoding.discard(sequence)
+                    self._images.waiting.discard(sequence)
                     if error:
                         sequence.job.stream.fail(error)
                         self._retire(sequence.job.stream)
@@ -370,7 +365,7 @@ class Engine:
             with self._lock:
                 if self._error:
                     return
-                self._steps += 1
+                self._counters.steps += 1
                 if running.placeholders is None:
                     answers = self._advance(running.step, result)
                 else:
@@ -411,11 +406,8 @@ class Engine:
     def _start(self, step: ScheduledStep) -> None:
         for sequence, cached in step.started:
             stream = sequence.job.stream
-            self._live[stream].start(sequence, self._masks, bool(self._speculator))
-            stream.start(sequence.job.replies, cached)
-            self._prompt_tokens += len(sequence.tokens)
-            self._cached_tokens += cached
-            self._queue_time.add(time.perf_counter() - stream.arrived_at)
+            self._live[stream].start(sequence, cached, self._masks, bool(self._speculator))
+            self._counters.add_prompt(stream, len(sequence.tokens), cached)
 
     def _counts(self, sequence: SequenceState) -> bool:
         """Whether its span is kept. It may have ended in the step before, or lacked its grammar's mask."""
@@ -455,15 +447,8 @@ class Engine:
             else:
                 if sampled and (tokens := job.update(sequence, sampled, self._scheduler)):
                     new_tokens[job.stream] += tokens
-        now = time.perf_counter()
         for stream, tokens in new_tokens.items():
-            if kept := stream.publish(tokens, to_wake):
-                self._generated_tokens += kept
-                if stream.tokens_at is None:
-                    self._first_token.add(now - stream.arrived_at)
-                else:
-                    self._token_gaps.add(now - stream.tokens_at)
-                stream.tokens_at = now
+            self._counters.publish(stream, tokens, to_wake)
 
     def _prepare_next_step(self, answers: Answers, step_seconds: float) -> None:
         """Ends what has finished, starts the next masks, and blocks what must wait."""
@@ -499,19 +484,20 @@ class Engine:
 
     def _retire(self, stream: Stream) -> None:
         if request := self._live.pop(stream, None):
-            self._drops += not stream.ended
+            self._counters.drops += not stream.ended
             self._unbuilt_jobs -= request.jobs_left
             self._held_up.pop(request, None)
             request.cancel_masks()
             for job in list(request.jobs):
                 request.end(job, self._scheduler)
-            if self._images and self._encoding:
-                self._encoding = {each for each in self._encoding if each.missing_images}
+            if self._images and self._images.waiting:
                 self._images.drop_unwanted()
 
     def _release(self) -> None:
         try:
             self._in_flight = None
+            if self._offloader:
+                self._offloader.close(saves_the_rest=not self._has_failed)
             self._executor.close()
             if self._speculator:
                 self._speculator.close()

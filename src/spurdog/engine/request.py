@@ -3,6 +3,7 @@
 So a queued request holds little more than its prompts, however many choices it asks for.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +49,8 @@ class CheckedRequest:
 
 class RequestState:
     def __init__(self, checked: CheckedRequest, notify: Callable[[Stream], None]) -> None:
-        self.stream = Stream(len(checked.prompts) * checked.params.num_replies, checked.new_reply, notify)
+        replies = len(checked.prompts) * checked.params.num_replies
+        self.stream = Stream(replies, checked.new_reply, notify, sum(map(len, checked.prompts)))
         self.jobs: dict[Job, None] = {}
         """Those in the scheduler."""
         self.jobs_left = len(checked.prompts) * checked.params.n
@@ -67,13 +69,17 @@ class RequestState:
             self.jobs_left -= 1
             scheduler.add(job.sequences[0])
 
-    def start(self, sequence: SequenceState, workers: MaskWorkers, speculate: bool) -> None:
-        """Equips a sequence for its first step."""
-        params, prompt = self._checked.params, sequence.prompt
+    def start(self, sequence: SequenceState, cached: int, workers: MaskWorkers, speculate: bool) -> None:
+        """Equips a sequence for its first step. `cached` of its tokens came from the prefix cache."""
+        params, prompt, progress = self._checked.params, sequence.prompt, self.stream.progress
+        self.stream.start(sequence.job.replies, cached)
+        progress.started_at = progress.started_at or time.perf_counter()
+        if sequence.job.replies.start % params.num_replies == 0:
+            progress.cached_tokens += cached
         if self.grammar or adjusts_logits(params):
             repeated = prompt.distinct_tokens if params.repetition_penalty != 1 else _NO_TOKENS
             grammar = GrammarState(self.grammar, workers) if self.grammar else None
-            sequence.logits_processors = LogitsProcessors(self._adjustments, repeated, grammar)
+            sequence.logits_processors = LogitsProcessors(self._adjustments, repeated, grammar, prompt.tokens)
         elif (  # Logits processors need each token before they can adjust the next row.
             speculate
             and params.num_beams == 1

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from spurdog.core.cost import StepCost
-from spurdog.core.step import Capabilities
-from spurdog.engine.cache.manager import KvCacheManager
+from spurdog.core.step import Capabilities, PageStore
+from spurdog.engine.cache.manager import KvCacheManager, PageTables
+from spurdog.engine.cache.offloading import Offloader
 from spurdog.engine.scheduled_step import ScheduledStep
 from spurdog.engine.sequence import SequenceState
 from spurdog.engine.waiting import WaitingQueue
@@ -31,9 +32,14 @@ _STALLED_STEPS = 4
 
 class Scheduler:
     def __init__(
-        self, limits: Capabilities, prefix_caching: bool = True, max_idle_tokens: int | None = None
+        self,
+        limits: Capabilities,
+        prefix_caching: bool = True,
+        max_idle_tokens: int | None = None,
+        store: PageStore | None = None,
     ) -> None:
         self.cache = KvCacheManager(limits, prefix_caching, max_idle_tokens)
+        self.offloader = Offloader(self.cache, store, limits.page_tokens) if store else None
         self.running: list[SequenceState] = []
         """Those that hold pages, oldest first."""
         self.waiting = WaitingQueue()
@@ -55,6 +61,9 @@ class Scheduler:
 
     def remove(self, sequence: SequenceState) -> None:
         sequence.missing_images = []
+        if self.offloader:
+            self.offloader.restoring.pop(sequence, None)
+            self.offloader.save(sequence)
         if sequence.page_tables:
             self._blocked.pop(sequence, None)
             self.running.remove(sequence)
@@ -86,7 +95,7 @@ class Scheduler:
             self._enqueue(sequence)
 
     def schedule(self, cost: StepCost) -> ScheduledStep:
-        """The step is empty only if every sequence is blocked, or one has just been for its images."""
+        """The step is empty only if every sequence is blocked, or one has just been for its inputs."""
         step = ScheduledStep(self._limits, cost)
         self._steps += 1
         for sequence in list(self.running):
@@ -249,6 +258,8 @@ class Scheduler:
             return False
         prefix = self.cache.find_prefix(sequence)
         cached = len(prefix[0]) * self._limits.page_tokens
+        if self._waits_for_stored_pages(sequence, prefix):
+            return False
         # The vision tower runs only for the images that the prefix cache doesn't cover.
         needed = dict.fromkeys(run.image for run in sequence.prompt.images if run.end > cached)
         if missing := [image for image in needed if image.embeddings is None]:
@@ -265,6 +276,8 @@ class Scheduler:
             if not (stalled := self._stalled()):
                 return False
             self._preempt(stalled)
+        if self.offloader:
+            self.offloader.restoring.pop(sequence, None)  # Its reader may have resumed it early.
         self.waiting.discard(sequence)
         insort(self.running, sequence, key=attrgetter("arrival"))
         self.cache.admit(sequence, prefix)
@@ -273,6 +286,15 @@ class Scheduler:
             step.started.append((sequence, cached))
         self._add_chunk(sequence, step, share, required)
         return True
+
+    def _waits_for_stored_pages(self, sequence: SequenceState, prefix: PageTables) -> bool:
+        """They are fetched once, and only when they fit, or a long queue would evict them again."""
+        if not self.offloader or sequence.asked_store:
+            return False
+        sequence.asked_store = self.cache.can_admit(sequence, prefix, self.running)
+        if is_waiting := sequence.asked_store and self.offloader.restore(sequence):
+            self.block(sequence)
+        return is_waiting
 
     def _is_being_computed(self, sequence: SequenceState, index: int) -> bool:
         """Whether an older prompt has yet to compute an equal page, which this one could then share."""

@@ -77,6 +77,8 @@ class SequenceState:
         """Lower is older. A fork shares the first number with its parent."""
         self.started = False
         """Whether it has ever run. It stays so through a preemption."""
+        self.asked_store = False
+        """Whether the prefix cache's second tier has been searched for its prompt."""
         self.paused = False
         """Whether it sits steps out: for the other beams, for its grammar's mask, or for its reader."""
         self.request: object = None

@@ -18,7 +18,7 @@ from spurdog.core.spec import Pooler
 from spurdog.core.step import KvCacheGroup, StepBatch, StepResult
 from spurdog.runtime.adapters import AdapterPool
 from spurdog.runtime.bundles import capabilities_of, cost_model_of
-from spurdog.runtime.devices.base import Device
+from spurdog.runtime.devices.base import Buffer, Device
 from spurdog.runtime.hidden_states import HiddenStates
 from spurdog.runtime.mapped_files import MappedFiles
 from spurdog.runtime.plan import max_plan_words, write_plan
@@ -78,6 +78,10 @@ class BundleExecutor:
     def logits(self, batch: StepBatch) -> NDArray[np.float32]:
         """Runs a step, and gives a copy of the logits of each row that has a request."""
         return self._device.submit(lambda: self._forward(batch)[:, : self._spec.vocab_size].copy()).result()
+
+    def page_buffer(self, pool: int) -> Buffer:
+        """A pool's memory, to read or write between steps."""
+        return self.pools[pool]
 
     def check(self) -> None:
         self._files.check()

@@ -34,6 +34,14 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
+class IdleModels(Protocol):
+    """Models that may be unloaded to make room for another."""
+
+    def idle_bytes(self) -> int: ...
+
+    def unload_idle(self, size: int) -> None: ...
+
+
 def _chosen(device: str, device_ids: Sequence[int | str] | None) -> tuple[str, int | None]:
     driver, number = parse_device(device)
     if device_ids is None:
@@ -59,8 +67,8 @@ class SystemManager:
     opened by whatever needs it first.
 
     Args:
-        device: The IREE device: "local-task", also called "cpu", or "vulkan", "cuda", "hip" or "metal".
-            "auto" is a GPU if there is one.
+        device: "cpu", "vulkan", "cuda", "hip" or "metal". "auto" is a GPU if there is one. The default is
+            IREE's name for the CPU.
         device_ids: Which device of that kind to use, as a list of one number. The CPU is number 0.
         async_allocs: Whether a device may defer allocations. None does, which suits both values.
         threads: The CPU's threads. The default is one for each physical core that the process may use.
@@ -90,6 +98,9 @@ class SystemManager:
         """The open models, each with the most memory that it may use."""
         self._models_to_load = 1
         """How many models must share the free memory: the next to load, and those known to follow."""
+        self._idle_models: IdleModels | None = None
+        self._memory_limit: int | None = None
+        """For all its models together."""
         self._closed = False
         self._ref_count = 1
         """Counts the manager and each live worker. The device is closed when it reaches zero."""
@@ -183,6 +194,13 @@ class SystemManager:
         """The memory of its open models. Mapped weights and untouched pools still look free to the system."""
         with self._lock:
             return sum(size for resource, size in self._resources.items() if not resource.closed)
+
+    def _memory_of(self, resource: _Closable) -> int:
+        return self._resources[resource]
+
+    def _available_memory(self) -> int:
+        device = self.device
+        return min((self._memory_limit or device.memory) - self._reserved_memory(), device.free_memory)
 
     def _spawn(self, name: str) -> Worker:
         require_descriptors(3, "Starting a worker")

@@ -16,17 +16,22 @@ from spurdog import LLM, EngineError, SpurdogError
 from spurdog.server.http.access import AccessMiddleware, AccessPolicy
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.metrics import make_registry
+from spurdog.server.http.registry import ModelRegistry
 from spurdog.server.http.request_log import RequestLogMiddleware, add_log_fields
 from spurdog.server.http.schema import OpenAPISchema
 from spurdog.server.http.service import Service
 from spurdog.server.http.wire import json_response, route_path
 from spurdog.server.protocols.anthropic import routes as anthropic
 from spurdog.server.protocols.anthropic.messages import MessagesAdapter
+from spurdog.server.protocols.llama_cpp import routes as llama_cpp
 from spurdog.server.protocols.lora import routes as lora
+from spurdog.server.protocols.ollama import replies as ollama_replies
+from spurdog.server.protocols.ollama import routes as ollama
 from spurdog.server.protocols.openai import routes as openai
 from spurdog.server.protocols.openai.replies import Error, error_response
 from spurdog.server.protocols.pooling import routes as pooling
 from spurdog.server.protocols.responses import routes as responses
+from spurdog.server.protocols.responses.store import DEFAULT_STORE_MIB
 from spurdog.server.protocols.shortfin import routes as shortfin
 from spurdog.server.protocols.shortfin.generate import GenerateAdapter
 from spurdog.server.protocols.tokenize import routes as tokens
@@ -43,7 +48,7 @@ class Cancellation(TypedDict):
 
 
 def create_app(
-    llm: LLM | Sequence[LLM] | Mapping[str, LLM],
+    llm: LLM | Sequence[LLM] | Mapping[str, LLM] | ModelRegistry,
     *,
     api_key: str | None = None,
     cors_origins: Sequence[str] = (),
@@ -52,6 +57,9 @@ def create_app(
     generate_format: str = "3.9",
     num_beams: int | None = None,
     allow_lora_updates: bool = False,
+    default_model: str | None = None,
+    auto_truncate: bool = False,
+    response_store_size: int = DEFAULT_STORE_MIB,
 ) -> FastAPI:
     """An app that serves `llm`, to run or to mount in your own. Closing `llm` is left to you.
 
@@ -64,6 +72,9 @@ def create_app(
         generate_format: The Shortfin release, "3.9" or "3.2", whose shape `/generate` gives unary text.
         num_beams: The beams of a `/generate` request that doesn't say.
         allow_lora_updates: Lets clients load LoRA adapters from this machine or the Hub, and unload them.
+        default_model: Answers the requests that name no model, or one that isn't served.
+        auto_truncate: Cuts a text that is too long to embed or rerank, unless its request says not to.
+        response_store_size: The MiB of memory for stored responses. With 0, none is stored.
     """
     app = FastAPI(
         title="spurdog",
@@ -83,12 +94,16 @@ def create_app(
             expose_headers=["X-Request-Id", "Retry-After"],
         )
     app.add_middleware(RequestLogMiddleware)
-    service = Service(llm, request_timeout)
+    # The command line brings a registry of its own, which may load models on demand.
+    models = llm if isinstance(llm, ModelRegistry) else ModelRegistry(llm, default_model)
+    service = Service(models, request_timeout)
     tracker = app.state.request_tracker = service.tracker
     schema = OpenAPISchema(app, Error)
-    registry = make_registry(service.llms)
-    for protocol in (openai, responses, anthropic, pooling, tokens):
+    registry = make_registry(models)
+    for protocol in (openai, anthropic, ollama, llama_cpp, tokens):
         protocol.add_routes(app, schema, service)
+    responses.add_routes(app, schema, service, response_store_size)
+    pooling.add_routes(app, schema, service, auto_truncate)
     lora.add_routes(app, schema, service, allow_lora_updates)
     page.add_routes(app)
     shortfin.add_routes(app, schema, service, generate_format, num_beams)
@@ -103,7 +118,7 @@ def create_app(
     async def health() -> Response:
         """Fails with 503 if any engine is stuck or dead, or the server is shutting down."""
         tracker.check_accepting()
-        for each in service.llms:
+        for each in models.llms:
             try:
                 each.check_health()
             except EngineError as error:
@@ -133,4 +148,6 @@ def _render_error(scope: Scope, error: APIError) -> Response:
     path = route_path(scope)
     if path == "/generate" and error.code:
         return GenerateAdapter.render_error(error)
+    if path.startswith(ollama.PATH):
+        return ollama_replies.error_response(error)
     return (MessagesAdapter.render_error if path.startswith(anthropic.PATH) else error_response)(error)

@@ -75,6 +75,26 @@ def add_reference(name: object, weights: str | None, entry: Path) -> None:
         path.write_text(entry.name)
 
 
+def referenced_folder(name: str, weights: str | None) -> Path | None:
+    """The entry that a Hub id leads to, unchecked."""
+    with contextlib.suppress(OSError, ValueError):
+        return cache.root() / "weights" / _reference(name, weights, IMPORTER_VERSION).read_text()
+    return None
+
+
+def referenced_names() -> set[str]:
+    """Of the entries that any name leads to."""
+    return {path.read_text(errors="replace") for path in (cache.root() / "references").glob("*")}
+
+
+def is_copy_of(source: Source, entry: Path) -> bool:
+    """Whether it was packed from the very same files."""
+    fields = read_manifest(entry).fields
+    if "importer_version" not in fields:
+        return entry.name == cache.key_of(source.name, source.version, fields["layout"])
+    return fields.get("source_key") == cache.key_of(source.name, source.version)
+
+
 def _reference(name: object, weights: str | None, version: int) -> Path:
     parts = (name, weights) if version == 1 else (name, weights, version)
     return cache.root() / "references" / cache.key_of(*parts)
@@ -95,12 +115,7 @@ def _remove_outdated(source: Source, weight_format: str) -> None:
             continue
         with contextlib.suppress(ModelError, OSError, TypeError):
             fields = read_manifest(cached.folder).fields
-            version = fields.get("importer_version", 1)
-            if version == 1:
-                is_same = cached.folder.name == cache.key_of(source.name, source.version, fields["layout"])
-            else:
-                is_same = fields.get("source_key") == cache.key_of(source.name, source.version)
-            if is_same and version < IMPORTER_VERSION:
+            if is_copy_of(source, cached.folder) and fields.get("importer_version", 1) < IMPORTER_VERSION:
                 inventory.remove(cached.folder)
 
 

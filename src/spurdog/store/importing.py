@@ -77,11 +77,7 @@ def from_folder(folder: Path, options: LoadOptions) -> Path:
             f"{folder} has no config.json or {MANIFEST}, so it is neither a checkpoint nor a bundle."
             + (f" For a GGUF, pass the file, such as {gguf}." if gguf else "")
         )
-    _, spec = identify(read_object(folder / "config.json"))
-    spec = check_modules(folder, spec)
-    paths = files.weight_files(folder) + dense_paths(folder, spec) + files.text_files(folder)
-    paths += [folder / name for name in files.PROCESSOR_FILES if (folder / name).is_file()]
-    source = Source(str(folder.resolve()), _stamps(paths))
+    source, spec = _folder_source(folder)
     # Whether the head is tied depends on the weights, so a reference saves reading them at each start.
     return _by_reference(
         (source.name, source.version), options, lambda _: _pack_checkpoint(folder, spec, source, options)
@@ -89,13 +85,31 @@ def from_folder(folder: Path, options: LoadOptions) -> Path:
 
 
 def from_gguf_file(path: Path, options: LoadOptions) -> Path:
-    paths = gguf_files(path)
-    beside = (each.name for each in paths[0].parent.glob("*.gguf") if each.is_file())
-    towers = [paths[0].with_name(name) for name in mmproj_files(path.name, beside)]
-    source = Source(str(paths[0]), _stamps(paths + towers))
+    source, paths, towers = _gguf_source(path)
     return _by_reference(
         (source.name, source.version), options, lambda _: _pack_gguf(paths, towers, source, options)
     )
+
+
+def local_source(path: Path) -> Source:
+    """A checkpoint folder or a GGUF, as it is now."""
+    return _folder_source(path)[0] if path.is_dir() else _gguf_source(path)[0]
+
+
+def _folder_source(folder: Path) -> tuple[Source, ModelSpec]:
+    _, spec = identify(read_object(folder / "config.json"))
+    spec = check_modules(folder, spec)
+    paths = files.weight_files(folder) + dense_paths(folder, spec) + files.text_files(folder)
+    paths += [folder / name for name in files.PROCESSOR_FILES if (folder / name).is_file()]
+    return Source(str(folder.resolve()), _stamps(paths)), spec
+
+
+def _gguf_source(path: Path) -> tuple[Source, list[Path], list[Path]]:
+    """With its parts, and its vision towers."""
+    paths = gguf_files(path)
+    beside = (each.name for each in paths[0].parent.glob("*.gguf") if each.is_file())
+    towers = [paths[0].with_name(name) for name in mmproj_files(path.name, beside)]
+    return Source(str(paths[0]), _stamps(paths + towers)), paths, towers
 
 
 def from_hub(model: str, options: LoadOptions) -> Path:

@@ -1,6 +1,7 @@
 """Lists and removes what the cache holds."""
 
 import contextlib
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,15 @@ class Cached:
     def id(self) -> str:
         return self.folder.name[:8]
 
+    @property
+    def is_complete(self) -> bool:
+        return self.weights != "?" and self.folder.suffix != ".partial"
+
+
+def hub_id(name: str) -> str:
+    """From Ollama's spelling, such as hf.co/owner/name:Q4_K_M, or a model's URL."""
+    return re.sub(r"^(https://)?(hf|huggingface)\.co/|:latest$", "", name)
+
 
 def cached_models() -> list[Cached]:
     """With those that are damaged or were left half-built, since they take room too."""
@@ -42,7 +52,7 @@ def cached_models() -> list[Cached]:
 def find(name: str) -> list[Cached]:
     """Every copy of a model, or the one with an id."""
     path = Path(name).expanduser()
-    names = {name, str(path.resolve()), str(path.parent.resolve() / path.name)} if name else set()
+    names = {hub_id(name), str(path.resolve()), str(path.parent.resolve() / path.name)} if name else set()
     found = [model for model in cached_models() if model.source in names or model.id == name]
     if not found:
         raise ModelError(f"{name!r} is not in the cache. `spurdog models` lists what is.")

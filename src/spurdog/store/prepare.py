@@ -14,6 +14,7 @@ from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.layouts import PackedModel, check_weight_format
 from spurdog.store import cache, importing
 from spurdog.store.importing import LoadOptions
+from spurdog.store.inventory import hub_id
 from spurdog.store.manifest import Manifest, read_manifest, read_whole, write_manifest
 from spurdog.store.programs import program_for
 from spurdog.store.towers import read_tower
@@ -40,7 +41,7 @@ def prepare(
     if weights is not None:
         check_weight_format(weights)
     options = LoadOptions(weights, memory, target and target.with_kv_cache(kv_cache_dtype))
-    folder = _packed_folder(model, options)
+    folder = packed_folder(model, options)
     manifest = read_whole(folder)
     if weights not in (None, manifest.model.weight_format):
         raise ConfigError(
@@ -119,7 +120,7 @@ def _default_target(manifest: Manifest) -> Target:
     return next((target for target in targets if target.name == pinned), targets[0])
 
 
-def _packed_folder(model: str | Path, options: LoadOptions) -> Path:
+def packed_folder(model: str | Path, options: LoadOptions) -> Path:
     """A folder with the model's manifest, packed weights and text files."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111  (leaves an unknown "~name" alone)
     try:
@@ -131,8 +132,8 @@ def _packed_folder(model: str | Path, options: LoadOptions) -> Path:
             return importing.from_gguf_file(path, options)
     except OSError as error:
         raise ModelError(f"Can't read {error.filename or path}: {error.strerror}.") from error
-    if path.suffix == ".gguf" and not re.match(r"[\w.-]+/[\w.-]+:", str(model)):
+    if path.suffix == ".gguf" and not re.match(r"[\w.-]+/[\w.-]+:", hub_id(str(model))):
         raise ModelError(f"There is no file {path}. Check the path, or for the Hub write owner/name:Q4_K_M.")
     if isinstance(model, Path) or model.startswith((".", "/", "~")):
         raise ModelError(f"There is no folder {path}. Check the path.")
-    return importing.from_hub(model, options)
+    return importing.from_hub(hub_id(model), options)

@@ -13,6 +13,7 @@ from spurdog.text.chat.pairs import PairTemplate
 from spurdog.text.chat.prompt import ChatRenderer
 from spurdog.text.chat.template import ChatTemplate
 from spurdog.text.chat.tools import Tools, read_tools
+from spurdog.text.fim import FIM_TOKENS, FimFormat
 from spurdog.text.grammar.constraints import Constraint
 from spurdog.text.grammar.matcher import GrammarCompiler
 from spurdog.text.output_format import make_output_format
@@ -29,9 +30,8 @@ class _Loaded:
 
     def __init__(self, path: Path, settings: TextSettings, generates: bool) -> None:
         named = [*settings.special_tokens.values(), *settings.extra_special_tokens]
-        template_text = [source for source, _ in settings.templates.values()] + [
-            marker.value for marker in Marker
-        ]
+        template_text = [source for source, _ in settings.templates.values()]
+        template_text += [*(marker.value for marker in Marker), *FIM_TOKENS]
         self.vocabulary = vocabulary = Vocabulary(path, named, "\n".join(template_text))
         self.renderers = {
             name: ChatRenderer(ChatTemplate(source, origin, settings.special_tokens), vocabulary)
@@ -76,6 +76,8 @@ class TextProcessor:
         self.sampling_defaults: dict[str, Any] = settings.sampling_defaults
         """The sampling options that generation_config.json sets."""
         self.eos_ids: frozenset[int] = self._load().eos_ids
+        self.reasons = settings.reasons
+        self.fim = FimFormat.of(self._vocabulary) if generates else None
         self.context: int | None = None
         """Once it is set, prompts that are far longer are refused early."""
         self._marker_ids = self._load().marker_ids
@@ -112,6 +114,19 @@ class TextProcessor:
         """Encodes a text that can't hold a control token, and adds none."""
         return self._vocabulary.encode(text, False, control_as_text=True)
 
+    def encode_fim(
+        self, prefix: str, suffix: str, middle: str, files: Sequence[tuple[str, str]]
+    ) -> list[int]:
+        if not self.fim:
+            raise RequestError(
+                "This model has no tokens for filling in the middle. Leave out the suffix, or use a model "
+                "that was trained for it, such as Qwen2.5-Coder or Granite.",
+                param="suffix",
+            )
+        parts = self.fim.parts(prefix, suffix, middle, files)
+        self.check_length("".join(part for part in parts if isinstance(part, str)), "prompt")
+        return self._vocabulary.encode_parts(parts, True)
+
     def pair_template(self) -> PairTemplate | None:
         renderer = self._load().renderers.get("default")
         return renderer.pairs if renderer else None
@@ -139,7 +154,8 @@ class TextProcessor:
         if tools and tools.required and not renderer.has_native_tool_format:
             # A model that wasn't trained on the fallback format tends to repeat its call until max_tokens.
             tools = replace(tools, parallel=tools.parallel and flag(options, "parallel_tool_calls", False))
-        ids, reasoning_mode, open_tags = renderer.encode(messages, options, tools, self.context, images)
+        context = None if options.get("truncate_prompt_tokens") else self.context
+        ids, reasoning_mode, open_tags = renderer.encode(messages, options, tools, context, images)
         tags = open_tags + renderer.reasoning_tags
         # A grammar allows few first tokens, which could push a non-reasoning model into choosing <think>.
         if not (constraint or (tools and tools.needs_grammar)):
@@ -181,7 +197,12 @@ class TextProcessor:
         return self._vocabulary.token_bytes(token)
 
     def detokenizer(
-        self, prompt_ids: Sequence[int], stops: Sequence[str] = (), markers: Mapping[int, str] | None = None
+        self,
+        prompt_ids: Sequence[int],
+        stops: Sequence[str] = (),
+        markers: Mapping[int, str] | None = None,
+        skip_special_tokens: bool = True,
     ) -> Detokenizer:
         # An encoder's ids carry their token types, so they are not the tokenizer's.
-        return Detokenizer(self._vocabulary, prompt_ids if self._generates else (), stops, markers)
+        context = prompt_ids if self._generates else ()
+        return Detokenizer(self._vocabulary, context, stops, markers, skip_special_tokens)

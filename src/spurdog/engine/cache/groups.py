@@ -1,7 +1,7 @@
 """The kinds of cache group. They differ in which of a sequence's pages must be kept."""
 
 from spurdog.core.step import NO_PAGE, KvCacheGroup
-from spurdog.engine.cache.page_pool import PagePool
+from spurdog.engine.cache.page_pool import Lookup, PagePool
 from spurdog.engine.sequence import SequenceState
 
 _MIN_IDLE_WINDOW_TOKENS = 1024
@@ -25,15 +25,14 @@ class FullAttentionGroup:
     def pages_on_admission(self, length: int, cached_pages: int) -> int:
         return self.peak_pages(length) - cached_pages
 
-    def find_prefix(self, sequence: SequenceState, most: int) -> list[int]:
+    def find_prefix(self, sequence: SequenceState, most: int, lookup: Lookup) -> list[int]:
         """The longest page table, of at most `most` entries, from which the sequence could go on."""
         table: list[int] = []
-        while len(table) < most and (page := self._lookup(sequence, len(table))) is not None:
+        while len(table) < most:
+            if (page := lookup(sequence.page_hash(len(table), self._page_tokens))) is None:
+                break
             table.append(page)
         return table
-
-    def _lookup(self, sequence: SequenceState, index: int) -> int | None:
-        return self.pool.lookup(sequence.page_hash(index, self._page_tokens))
 
 
 class SlidingWindowGroup(FullAttentionGroup):
@@ -56,11 +55,11 @@ class SlidingWindowGroup(FullAttentionGroup):
     def pages_on_admission(self, length: int, cached_pages: int) -> int:
         return 0
 
-    def find_prefix(self, sequence: SequenceState, most: int) -> list[int]:
+    def find_prefix(self, sequence: SequenceState, most: int, lookup: Lookup) -> list[int]:
         """Only the pages within a window of its end have to be cached."""
         end, pages = most, list[int]()
         while (index := end - len(pages) - 1) >= self.first_needed(end * self._page_tokens):
-            if (page := self._lookup(sequence, index)) is None:
+            if (page := lookup(sequence.page_hash(index, self._page_tokens))) is None:
                 end, pages = index, []
             else:
                 pages.append(page)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from spurdog.core.step import NO_PAGE, Capabilities, PageCopy
 from spurdog.engine.cache.groups import FullAttentionGroup, make_group
+from spurdog.engine.cache.page_pool import Lookup
 from spurdog.engine.cache.states import StateCache
 from spurdog.engine.sequence import SequenceState
 
@@ -24,18 +25,24 @@ class KvCacheManager:
             self.states = StateCache(
                 limits.state_slots, limits.page_tokens, self.prefix_caching, saves_memory
             )
+        self.pools = [each.pool for each in (*self.groups, self.states) if each]
+        self._lookups: Sequence[Lookup] = [pool.lookup for pool in self.pools]
 
-    def find_prefix(self, sequence: SequenceState) -> PageTables:
-        """The longest cached prefix that every group can serve, and the recurrent state too."""
+    def find_prefix(self, sequence: SequenceState, lookups: Sequence[Lookup] = ()) -> PageTables:
+        """The longest cached prefix that every group can serve, and the recurrent state too.
+
+        `lookups` take the place of the pools' own.
+        """
+        lookups = lookups or self._lookups
         # A row whose logits are needed must be computed, so its page is left out.
         count = sequence.first_output // self._page_tokens if self.prefix_caching else 0
         while True:
             tables = []
-            for group in self.groups:
-                tables.append(group.find_prefix(sequence, count))
+            for group, lookup in zip(self.groups, lookups, strict=False):
+                tables.append(group.find_prefix(sequence, count, lookup))
                 count = len(tables[-1])
             if self.states:
-                count = self.states.longest_snapshot(sequence, count)
+                count = self.states.longest_snapshot(sequence, count, lookups[-1])
             # A sliding window that serves one length need not serve a shorter one, so all are asked again.
             if len(tables[0]) == count:
                 return tables
@@ -44,7 +51,8 @@ class KvCacheManager:
         """How many of its pages have been computed before. A hit is shorter if no snapshot is there."""
         if not (self.states and self.prefix_caching):
             return len(prefix[0])
-        return len(self.groups[0].find_prefix(sequence, sequence.first_output // self._page_tokens))
+        most = sequence.first_output // self._page_tokens
+        return len(self.groups[0].find_prefix(sequence, most, self._lookups[0]))
 
     def can_admit(
         self,

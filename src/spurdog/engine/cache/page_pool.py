@@ -1,7 +1,10 @@
 """One cache group's page ids, their reference counts, and its prefix cache."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+Lookup = Callable[[bytes], int | None]
+"""Gives the page with a hash, if there is one."""
 
 
 class PagePool:

@@ -7,7 +7,7 @@ A slot that is cached or shared is never written: the next row reads it and writ
 from collections.abc import Sequence
 
 from spurdog.core.step import NO_PAGE
-from spurdog.engine.cache.page_pool import PagePool
+from spurdog.engine.cache.page_pool import Lookup, PagePool
 from spurdog.engine.sequence import SequenceState, StateSlots
 
 SNAPSHOT_PAGES = 32
@@ -23,9 +23,11 @@ class StateCache:
         self.pool = PagePool(slots, _FIRST_IDLE_SLOTS if saves_memory else None)
         self._page_tokens, self._prefix_caching = page_tokens, prefix_caching
 
-    def longest_snapshot(self, sequence: SequenceState, most: int) -> int:
+    def longest_snapshot(self, sequence: SequenceState, most: int, lookup: Lookup) -> int:
         """The most pages, up to `most`, after which its state is cached."""
-        return next((pages for pages in range(most, 0, -1) if self._lookup(sequence, pages) is not None), 0)
+        while most and lookup(sequence.page_hash(most - 1, self._page_tokens)) is None:
+            most -= 1
+        return most
 
     def can_admit(self, sequence: SequenceState, pages: int, without: Sequence[SequenceState]) -> bool:
         snapshot = self._lookup(sequence, pages) if pages else None

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from spurdog.core.config import check_count
-from spurdog.core.outputs import GenerationOutput, GenerationStatus
+from spurdog.core.outputs import GenerationOutput, GenerationStatus, RequestMetrics
 from spurdog.engine.output.stream import Outputs, Stream
 
 
@@ -69,6 +69,10 @@ class GenerationHandle:
 
     def get_status(self) -> GenerationStatus:
         return self._stream.status()
+
+    def get_metrics(self) -> RequestMetrics:
+        """It works after a drop too."""
+        return self._stream.progress.metrics()
 
     def is_dropped(self) -> bool:
         return self._stream.dropped

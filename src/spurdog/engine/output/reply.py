@@ -128,9 +128,10 @@ class Reply:
 
     def _start_decoding(self, tokenizer: Tokenizer) -> _Decoding:
         markers, parser = self._output_format.markers, self._output_format.parser
+        skips = self._params.skip_special_tokens
         return _Decoding(
-            tokenizer.detokenizer(self._prompt, self._stops, markers),
-            tokenizer.detokenizer(self._prompt, (), markers) if self._stops else None,
+            tokenizer.detokenizer(self._prompt, self._stops, markers, skips),
+            tokenizer.detokenizer(self._prompt, (), markers, skips) if self._stops else None,
             parser() if parser else None,
         )
 

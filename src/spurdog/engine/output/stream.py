@@ -2,13 +2,13 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable
 from copy import copy
 
 from spurdog.core.errors import EngineError, HandleDroppedError, RequestError, SpurdogError
 from spurdog.core.outputs import GenerationOutput, GenerationStatus
 from spurdog.core.step import SampledToken
+from spurdog.engine.output.progress import Progress
 from spurdog.engine.output.reply import Reply
 from spurdog.engine.output.waiters import Waiter, wake
 
@@ -22,15 +22,17 @@ class Stream:
     """
 
     def __init__(
-        self, num_replies: int, new_reply: Callable[[int], Reply], notify: Callable[["Stream"], None]
+        self,
+        num_replies: int,
+        new_reply: Callable[[int], Reply],
+        notify: Callable[["Stream"], None],
+        prompt_tokens: int = 0,
     ) -> None:
         """`notify` tells the engine that this stream has ended early or been read. It must take no lock."""
         self.num_replies = num_replies
         self.max_unread: int | None = None
         self.dropped = False
-        self.arrived_at = time.perf_counter()
-        self.tokens_at: float | None = None
-        """When the engine last gave it tokens."""
+        self.progress = Progress(prompt_tokens)
         self._new_reply, self._notify = new_reply, notify
         self._replies: dict[int, Reply] = {}
         self._process = os.getpid()
@@ -83,6 +85,8 @@ class Stream:
                 kept += reply.append(sampled)
                 if reply.finish_reason:
                     self._unfinished -= 1
+            if kept:
+                self.progress.add_tokens(kept)
             if self.ended:
                 self._status = GenerationStatus.FINISHED
             wakes_all = self.ended or self.is_backlogged

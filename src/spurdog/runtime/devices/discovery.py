@@ -53,7 +53,7 @@ def parse_device(name: str) -> tuple[str, int | None]:
     if isinstance(name, str) and (match := re.fullmatch(f"({'|'.join(GPU_DRIVERS)})(?::([0-9]+))?", name)):
         return match[1], int(match[2]) if match[2] else None
     raise ConfigError(
-        f"The device {name!r} is not supported. Use 'cpu' (also called 'local-task'), 'vulkan', 'cuda', "
+        f"The device {name!r} is not supported. Use 'cpu', 'vulkan', 'cuda', "
         "'hip', 'metal' or 'auto', or a numbered GPU such as 'cuda:1'."
     )
 

@@ -30,7 +30,7 @@ from spurdog.core.step import (
 )
 from spurdog.runtime.adapters import AdapterPool
 from spurdog.runtime.bundles import capabilities_of, cost_model_of, loading_error
-from spurdog.runtime.devices.base import Device
+from spurdog.runtime.devices.base import Buffer, Device
 from spurdog.runtime.pooler import HostPooler
 from spurdog.runtime.recorded import sampling
 from spurdog.runtime.recorded.plan import Planner
@@ -133,6 +133,11 @@ class RecordedExecutor:
         started = time.perf_counter()
         self._wait()
         return time.perf_counter() - started
+
+    def page_buffer(self, pool: int) -> Buffer:
+        """A pool's memory, once the device has finished the steps that were submitted."""
+        self._wait()
+        return self.pools[pool]
 
     def check(self) -> None:
         """The weights were copied, so no file can spoil them."""

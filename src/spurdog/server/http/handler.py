@@ -1,21 +1,30 @@
 """The request handler that every protocol shares: parsing, submitting, streaming and disconnects."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager, nullcontext, suppress
+import time
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spurdog import LLM, GenerationHandle, GenerationOutput, HandleDroppedError
+from spurdog import GenerationHandle, HandleDroppedError
+from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.in_flight import FLUSH_SECONDS, InFlightRequest, RequestTracker
 from spurdog.server.http.merge import merged_reads
-from spurdog.server.http.request_log import add_log_fields
+from spurdog.server.http.registry import Found, ModelRegistry
+from spurdog.server.http.request_log import add_log_fields, metric_fields
 from spurdog.server.http.threads import RequestThreads
 from spurdog.server.http.wire import connection_of, parse_object, read_body
 from spurdog.server.http.writing import BodyWriter, wait_for_disconnect
@@ -33,56 +42,19 @@ A GPU makes tokens faster than they can be sent one by one, and sending takes th
 """
 
 
-class ProtocolAdapter(ABC):
-    """Translates one request from a protocol to the Python API, and its outputs back."""
-
-    id_prefix: ClassVar[str]
-    keep_alive: ClassVar[str | None] = ": keep-alive\n\n"
-    """The event to send on an idle stream, or None if the protocol has none."""
-    stream: bool
-
-    @abstractmethod
-    def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
-        """Validates the request. This and `submit` run off the event loop."""
-
-    def ids(self) -> Mapping[str, int | None]:
-        """Request ids from the body, each with the index of the handle that it cancels, or None for all."""
-        return {}
-
-    @abstractmethod
-    def submit(self) -> Sequence[GenerationHandle]:
-        """Submits every prompt or none. Outputs are numbered consecutively across the handles."""
-
-    @abstractmethod
-    def render_response(self, outputs: Sequence[GenerationOutput]) -> Response:
-        """The response to a request that doesn't stream."""
-
-    @abstractmethod
-    def render_events(self, outputs: Mapping[int, GenerationOutput]) -> Iterable[str]:
-        """The server-sent events for the latest outputs, in parts of any size. There may be none."""
-
-    @abstractmethod
-    def render_final_events(self, failure: APIError | None) -> str:
-        """The events that end a stream, normally or with an error."""
-
-    @staticmethod
-    @abstractmethod
-    def render_error(error: APIError) -> Response:
-        """The response to a request that failed before any headers were sent."""
-
-
 class RequestHandler(Response):
     """Runs one generation request. As a `Response` it gets the connection, so it sees a disconnect."""
 
     def __init__(
         self,
-        find: Callable[[object], LLM],
+        models: ModelRegistry,
         tracker: RequestTracker,
         threads: RequestThreads,
         adapter_class: type[ProtocolAdapter],
     ) -> None:
         super().__init__()
-        self._find, self._tracker, self._threads, self._adapter_class = find, tracker, threads, adapter_class
+        self._models, self._tracker, self._threads = models, tracker, threads
+        self._adapter_class = adapter_class
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, timeout = asyncio.get_running_loop(), self._tracker.timeout
@@ -105,23 +77,17 @@ class RequestHandler(Response):
         request = Request(scope, receive)
         in_flight = events = None
         try:
-            with self._tracker.track(
-                self._adapter_class.id_prefix, request.headers.get("x-request-id")
-            ) as in_flight:
-                async with self._tracker.deadline():
-                    body = await read_body(request)
-                    offload = partial(self._threads.run, len(body))
-                    with _background_task(_drop_on_disconnect(receive, in_flight)):
-                        adapter = await offload(partial(self._parse_request, scope, in_flight, body))
-                        del body
-                        self._tracker.add_ids(in_flight, adapter.ids())
-                        handles = await offload(partial(_submit, in_flight, adapter))
-                        if adapter.stream:
-                            events = _EventStream(send, in_flight.request_id, self._tracker)
-                            await events.send_outputs(adapter, handles)
-                            return partial(events.finish, adapter.render_final_events(None))
-                        outputs = [output for handle in handles for output in await handle.aread_all()]
-                        response = adapter.render_response(outputs)
+            client_id = request.headers.get("x-request-id")
+            with self._tracker.track(self._adapter_class.id_prefix, client_id) as in_flight:
+                async with (
+                    self._tracker.deadline(),
+                    self._submitted(request, in_flight) as (adapter, handles),
+                ):
+                    if adapter.stream:
+                        events = _EventStream(send, adapter.stream_type, in_flight.request_id, self._tracker)
+                        await events.send_outputs(adapter, handles)
+                        return partial(events.finish, adapter.render_final_events(None))
+                    response = adapter.render_response(await adapter.read_all(handles))
         except (ClientDisconnect, HandleDroppedError):
             add_log_fields(scope, error="client_left")
             if events:
@@ -138,19 +104,43 @@ class RequestHandler(Response):
             response.headers["X-Request-Id"] = in_flight.request_id
         return partial(response, scope, receive, send)
 
-    def _parse_request(self, scope: Scope, in_flight: InFlightRequest, body: bytes) -> ProtocolAdapter:
+    @asynccontextmanager
+    async def _submitted(
+        self, request: Request, in_flight: InFlightRequest
+    ) -> AsyncIterator[tuple[ProtocolAdapter, Sequence[GenerationHandle]]]:
+        """Submits the request. Within the block its model stays loaded, and its client is watched."""
+        body = await read_body(request)
+        offload = partial(self._threads.run, len(body))
+        with background_task(_drop_on_disconnect(request.receive, in_flight)) as client_gone:
+            fields, found = await offload(partial(self._parse, body))
+            del body
+            add_log_fields(request.scope, model=found.name)
+            asked_at = time.monotonic()
+            async with self._models.using(found, client_gone) as in_use:
+                load_seconds = time.monotonic() - asked_at
+                adapter = await offload(
+                    partial(self._adapter_class, in_use.llm, in_flight.response_id, fields)
+                )
+                del fields
+                adapter.load_seconds, in_use.keep_loaded = load_seconds, adapter.keep_loaded
+                self._tracker.add_ids(in_flight, adapter.ids())
+                handles = await offload(partial(_submit, in_flight, adapter))
+                try:
+                    yield adapter, handles
+                finally:
+                    add_log_fields(request.scope, **metric_fields([each.get_metrics() for each in handles]))
+
+    def _parse(self, body: bytes) -> tuple[dict[str, Any], Found]:
         fields = parse_object(body)
-        llm = self._find(fields.get("model"))
-        add_log_fields(scope, model=llm.name)
-        return self._adapter_class(llm, in_flight.response_id, fields)
+        return fields, self._models.find(fields.get("model"), self._adapter_class.task)
 
 
 class _EventStream:
-    """Server-sent events, unbuffered: while a slow client blocks a write, the handle merges its outputs."""
+    """Events, unbuffered: while a slow client blocks a write, the handle merges its outputs."""
 
-    def __init__(self, send: Send, request_id: str, tracker: RequestTracker) -> None:
+    def __init__(self, send: Send, media_type: str, request_id: str, tracker: RequestTracker) -> None:
         headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"content-type", media_type.encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
             (b"x-request-id", request_id.encode()),
@@ -160,7 +150,7 @@ class _EventStream:
 
     async def send_outputs(self, adapter: ProtocolAdapter, handles: Sequence[GenerationHandle]) -> None:
         await self._writer.send_head()
-        with _background_task(self._keep_alive(adapter.keep_alive)) if adapter.keep_alive else nullcontext():
+        with background_task(self._keep_alive(adapter.keep_alive)) if adapter.keep_alive else nullcontext():
             async with aclosing(merged_reads(handles)) as reads:
                 async for outputs in reads:
                     async with self._turn:
@@ -198,9 +188,9 @@ async def _drop_on_disconnect(receive: Receive, in_flight: InFlightRequest) -> N
 
 
 @contextmanager
-def _background_task(work: Coroutine[None, None, None]) -> Iterator[None]:
+def background_task(work: Coroutine[None, None, None]) -> Iterator[asyncio.Task[None]]:
     task = asyncio.create_task(work)
     try:
-        yield
+        yield task
     finally:
         task.cancel()

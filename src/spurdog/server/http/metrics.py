@@ -1,13 +1,13 @@
 """Prometheus metrics, read from `LLM.stats()` at each scrape so that generating pays nothing for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from spurdog import LLM
+from spurdog.server.http.registry import ModelRegistry
 
 # Each metric's name, its field of `Stats`, and its help.
 _GAUGES = (
@@ -33,19 +33,19 @@ _HISTOGRAMS = (
 )
 
 
-def make_registry(llms: Sequence[LLM]) -> CollectorRegistry:
+def make_registry(models: ModelRegistry) -> CollectorRegistry:
     """One for each app: the global registry belongs to the program that mounts us."""
     registry = CollectorRegistry()
-    registry.register(_StatsCollector(llms))
+    registry.register(_StatsCollector(models))
     return registry
 
 
 class _StatsCollector(Collector):
-    def __init__(self, llms: Sequence[LLM]) -> None:
-        self._llms = llms
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        models = [([llm.name], llm.stats()) for llm in self._llms]
+        models = [([llm.name], llm.stats()) for llm, _ in self._models.loaded()]
         for kind, metrics in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, field, about in metrics:
                 family = kind(f"spurdog_{name}", about, labels=["model"])

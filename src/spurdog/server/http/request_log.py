@@ -5,25 +5,46 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from spurdog import RequestMetrics
 from spurdog.server.http.in_flight import CLIENT_ID
 from spurdog.server.http.wire import route_path
 
 LOGGER = "spurdog.requests"
 _log = logging.getLogger(LOGGER)
 _LOG_FIELDS = "spurdog.notes"
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/static/markdown")
 _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
 def add_log_fields(scope: Scope, **fields: object) -> None:
     """Adds fields to the request's log line."""
     scope.get(_LOG_FIELDS, {}).update(fields)
+
+
+def metric_fields(parts: Sequence[RequestMetrics]) -> dict[str, float]:
+    """The tokens and times of a request, from those of its handles."""
+    if not parts:
+        return {}
+    tokens = sum(each.completion_tokens for each in parts)
+    fields: dict[str, float] = {
+        "prompt_tokens": sum(each.prompt_tokens for each in parts),
+        "cached_tokens": sum(each.cached_tokens for each in parts),
+        "completion_tokens": tokens,
+    }
+    if queued := [each.queue_time for each in parts if each.queue_time is not None]:
+        fields["queue_seconds"] = round(min(queued), 3)
+    if firsts := [each.time_to_first_token for each in parts if each.time_to_first_token is not None]:
+        fields["first_token_seconds"] = round(min(firsts), 3)
+    if decoding := max(each.decode_time or 0 for each in parts):
+        fields["tokens_per_second"] = round((tokens - len(firsts)) / decoding, 1)
+    return fields
 
 
 class RequestLogMiddleware:

@@ -1,10 +1,14 @@
 """Groups a reply into content blocks, for Responses and Anthropic's protocol. Only the last is ever open."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic_core import from_json
 
 from spurdog import GenerationOutput, ToolCall
+from spurdog.server.http.wire import to_json
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -69,3 +73,13 @@ class BlockBuilder:
         if text:
             self.all[-1].parts.append(text)
             yield "delta", self.all[-1]
+
+
+def arguments_of(text: str) -> dict[str, Any]:
+    """A tool call's. A truncated call keeps its complete ones, as it does in a streaming client."""
+    with suppress(ValueError):
+        arguments = from_json(text, allow_partial=True)
+        to_json(arguments)  # Raises if a number is too large to serialize.
+        if isinstance(arguments, dict):
+            return arguments
+    return {}

@@ -1,11 +1,12 @@
 """Request fields that the OpenAI, Anthropic and vLLM routes share. The Python API validates their values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from reprlib import repr as brief
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
+from spurdog import LLM, GenerationHandle, RequestError
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.wire import validate
 
@@ -23,14 +24,14 @@ KNOWN_OPTIONS: NeutralValues = {
     **dict.fromkeys(["echo", "logprobs", "store", "use_beam_search", "return_token_ids"], (False,)),
     **dict.fromkeys(["continue_final_message", "include_stop_str_in_output"], (False,)),
     **dict.fromkeys(["return_tokens_as_token_ids", "add_special_tokens"], (False,)),
-    **dict.fromkeys(["add_generation_prompt", "skip_special_tokens", "cache_prompt"], (True,)),
+    **dict.fromkeys(["add_generation_prompt", "skip_special_tokens"], (True,)),
     **dict.fromkeys(["suffix", "grammar"], ("",)),
     "chat_template_kwargs": ({},),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
     "n_predict": (-1,),
+    "repeat_last_n": (),
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens"], ()),
     **dict.fromkeys(["audio", "web_search_options", "chat_template", "json_schema"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
@@ -70,7 +71,7 @@ class RequestBody(StrictModel):
 
 
 class SamplingFields(RequestBody):
-    """Each field but `stream` is the Python API's option of that name."""
+    """Each field but `stream` and `repeat_penalty` is the Python API's option of that name."""
 
     stream: bool = False
     temperature: float | None = Field(None, ge=0, description="0 is greedy.")
@@ -82,7 +83,13 @@ class SamplingFields(RequestBody):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0)
+    repeat_penalty: float | None = Field(None, gt=0, description="llama.cpp's `repetition_penalty`.")
+    repeat_last_n: int | None = Field(None, ge=-1, description="How far back that looks. -1 is everything.")
     min_tokens: int | None = Field(None, ge=0)
+    skip_special_tokens: bool | None = Field(None, description="With false, the text has control tokens too.")
+    truncate_prompt_tokens: int | None = Field(
+        None, description="Keeps the prompt's end. -1 keeps what fits."
+    )
     logit_bias: SkipValidation[dict[str, float] | None] = Field(None, description="By token id.")
     stop_token_ids: SkipValidation[list[int] | None] = None
     structured_outputs: dict[str, Any] | None = Field(None, examples=[{"choice": ["yes", "no"]}])
@@ -107,6 +114,11 @@ class SamplingFields(RequestBody):
     def sampling_options(self) -> dict[str, Any]:
         names = SamplingFields.model_fields.keys() - {"model", "stream"}
         options = {name: getattr(self, name) for name in names}
+        if (penalty := options.pop("repeat_penalty")) is not None and self.repetition_penalty is None:
+            options["repetition_penalty"] = penalty
+        elif penalty not in (None, 1, self.repetition_penalty):
+            message = "repeat_penalty and repetition_penalty differ. Send only one of them."
+            raise APIError(400, message, param="repeat_penalty")
         return options | {"structured_outputs": self.structured_outputs or None, "seed": read_seed(self.seed)}
 
 
@@ -128,9 +140,32 @@ def read_seed(seed: int | None) -> int | None:
     return None if seed == -1 else seed
 
 
+def read_limit(max_tokens: int | None) -> int | None:
+    """Clients of llama.cpp and Ollama send -1 to set no limit of their own."""
+    return None if max_tokens == -1 else max_tokens
+
+
 def reasoning_variables(effort: str | None) -> dict[str, object]:
     """The template variables for OpenAI's reasoning effort."""
     return {} if effort is None else {"enable_thinking": effort != "none", "reasoning_effort": effort}
+
+
+def submit_within_cache(
+    submit: Callable[..., GenerationHandle], options: Mapping[str, Any]
+) -> GenerationHandle:
+    """For protocols whose clients always send a large limit. The reply ends where a smaller KV cache does."""
+    try:
+        return submit(**options)
+    except RequestError as error:
+        if (error.param, error.code) != ("max_tokens", "context_length_exceeded"):
+            raise
+    return submit(**{**options, "max_tokens": None})
+
+
+def with_defaults(llm: LLM, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A protocol's `defaults` count only where neither the request, the server nor the model has a value."""
+    own = {name: value for name, value in defaults.items() if name not in llm.sampling_defaults}
+    return own | {name: value for name, value in options.items() if value is not None}
 
 
 def unsupported(name: str, value: object, hint: str) -> APIError:

@@ -1,5 +1,6 @@
 """Builds chat messages and tools from a protocol that sends a conversation as blocks or items."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,6 +42,13 @@ class Conversation:
 def function_tool(name: str, **fields: object) -> dict[str, Any]:
     given = {key: value for key, value in fields.items() if value is not None}
     return {"type": "function", "function": {"name": name, **given}}
+
+
+def describe_tools(tools: Iterable[dict[str, Any]]) -> str:
+    """What tells the model of tools that were loaded in mid-conversation."""
+    shown = ("name", "description", "parameters")
+    functions = ({key: tool["function"][key] for key in shown if key in tool["function"]} for tool in tools)
+    return "\n".join(["You can now call:", *(json.dumps(each, ensure_ascii=False) for each in functions)])
 
 
 def image_part(url: str, detail: str | None = None) -> Part:

@@ -59,9 +59,13 @@ def check_size(text: str, param: str) -> None:
         raise RequestError(message, param=param)
 
 
+def count_operators(grammar: str) -> int:
+    return sum(map(grammar.count, ":([{?*"))
+
+
 def check_operators(grammar: str, param: str) -> None:
     """Bounds how deep a regex or a Lark grammar can go, without parsing it."""
-    if (count := sum(map(grammar.count, ":([{?*"))) > MAX_CHAIN:
+    if (count := count_operators(grammar)) > MAX_CHAIN:
         raise RequestError(
             f"A regex or grammar in {param} has {count:,} of the characters : ( [ {{ ? * and the limit is "
             f"{MAX_CHAIN:,}. Simplify it.",

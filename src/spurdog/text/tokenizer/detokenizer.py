@@ -24,6 +24,7 @@ class Detokenizer:
         "_provisional",
         "_search",
         "_sent",
+        "_skips_special",
         "_special",
         "_stops",
         "stopped",
@@ -35,13 +36,14 @@ class Detokenizer:
         prompt_ids: Sequence[int],
         stops: Sequence[str] = (),
         markers: Mapping[int, str] | None = None,
+        skip_special_tokens: bool = True,
     ) -> None:
         self._decoder = (
             _ByteLevelDecoder(vocabulary)
             if vocabulary.is_byte_level
             else _ContextDecoder(vocabulary, prompt_ids)
         )
-        self._special = vocabulary.special
+        self._special, self._skips_special = vocabulary.special, skip_special_tokens
         self._markers = markers or {}
         self._stops, self._search = stops, None
         if stops:
@@ -65,6 +67,8 @@ class Detokenizer:
             # The parser inserts the marker when it sees this token, so flush all the text before it.
             return self._release(self._decoder.flush(), stoppable, (token, self._markers[token]))
         if token in self._special:
+            if not self._skips_special:
+                return self._release(self._decoder.flush() + self._special[token], stoppable)
             # A control token has no text, but naming one as a stop string should still work.
             if not stoppable or self._special[token] not in self._stops:
                 return ""

@@ -8,6 +8,8 @@ from reprlib import repr as brief
 from typing import Any
 
 from spurdog.core.errors import ModelError
+from spurdog.text.parsing.reasoning import reasoning_tags_in
+from spurdog.text.parsing.tool_calls import harmony
 from spurdog.text.tokenizer.generation import older_sampling_defaults, sampling_defaults
 
 _Templates = dict[str, tuple[str, Path]]
@@ -23,6 +25,11 @@ class TextSettings:
     """The "default" chat template and any for "tool_use": its source, and the file that holds it."""
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+
+    @property
+    def reasons(self) -> bool:
+        source = self.templates["default"][0] if "default" in self.templates else ""
+        return bool(reasoning_tags_in(source) or harmony.detect(source))
 
 
 def read_settings(

@@ -77,10 +77,7 @@ class Vocabulary:
         return ids
 
     def encode_mixed(self, text: str, unescape: Callable[[str], str]) -> list[int]:
-        """Encodes the control tokens in `text` as tokens, and those that `unescape` restores as plain text.
-
-        This takes one call to the tokenizer, because it treats the start of a text differently from the rest.
-        """
+        """Encodes the control tokens in `text` as tokens, and those that `unescape` restores as text."""
         pieces = self.control_text.split(text)
         controls = [self.control_ids[found] for found in self.control_text.findall(text)]
         for index, control in enumerate(controls):
@@ -88,8 +85,19 @@ class Vocabulary:
                 pieces[index] = pieces[index].rstrip()
             if self._added[control].rstrip:
                 pieces[index + 1] = pieces[index + 1].lstrip()
-        ids = self.encode(self._placeholder.join(map(unescape, pieces)), False, control_as_text=True)
-        real = iter(controls)
+        parts: list[str | int] = [unescape(pieces[0])]
+        for control, piece in zip(controls, pieces[1:], strict=True):
+            parts += [control, unescape(piece)]
+        return self.encode_parts(parts, False)
+
+    def encode_parts(self, parts: Sequence[str | int], add_special_tokens: bool) -> list[int]:
+        """Encodes plain texts with tokens between them.
+
+        This takes one call to the tokenizer, because it treats the start of a text differently from the rest.
+        """
+        text = "".join([part if isinstance(part, str) else self._placeholder for part in parts])
+        ids = self.encode(text, add_special_tokens, control_as_text=True)
+        real = (part for part in parts if not isinstance(part, str))
         return [next(real) if token == self._placeholder_id else token for token in ids]
 
     def special_token_template(self, texts: int) -> list[tuple[int | None, int]]:

@@ -1,19 +1,19 @@
 """POST /v1/messages."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from pydantic_core import from_json
 from starlette.responses import Response
 
 from spurdog import LLM, GenerationHandle, GenerationOutput, Usage
+from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError, rename_params
-from spurdog.server.http.handler import ProtocolAdapter
-from spurdog.server.http.wire import json_response, to_json, typed_event
+from spurdog.server.http.wire import json_response, typed_event
 from spurdog.server.protocols.anthropic import replies
 from spurdog.server.protocols.anthropic.requests import CountTokensRequest, MessagesRequest
-from spurdog.server.protocols.blocks import Block, BlockBuilder
+from spurdog.server.protocols.blocks import Block, BlockBuilder, arguments_of
+from spurdog.server.protocols.bodies import read_limit, submit_within_cache
 
 _PARAM_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
 _SIGNATURE = "unsigned"  # Some clients send back only the thinking that has a signature.
@@ -32,7 +32,7 @@ class MessagesAdapter(ProtocolAdapter):
         self._request = request = MessagesRequest.read(fields)
         self._messages, self._options = request.to_chat()
         self._options |= request.sampling_options()
-        self._options["max_tokens"] = request.max_tokens
+        self._options["max_tokens"] = read_limit(request.max_tokens)
         self._options["stop"] = request.stop_sequences
         self._options["response_format"] = request.response_format()
         self.stream = request.stream
@@ -42,7 +42,7 @@ class MessagesAdapter(ProtocolAdapter):
 
     def submit(self) -> list[GenerationHandle]:
         with rename_params(_PARAM_NAMES):
-            return [self._llm.submit_chat(self._messages, **self._options)]
+            return [submit_within_cache(partial(self._llm.submit_chat, self._messages), self._options)]
 
     def render_response(self, outputs: Sequence[GenerationOutput]) -> Response:
         [output] = outputs
@@ -93,7 +93,12 @@ class MessagesAdapter(ProtocolAdapter):
 
     def _content(self, block: Block) -> replies.ContentBlock:
         if block.call:
-            return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _input(block)}
+            return {
+                "type": "tool_use",
+                "id": block.call.id,
+                "name": block.call.name,
+                "input": arguments_of(block.text),
+            }
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         thinking = "" if self._is_hidden(block) else block.text
@@ -129,16 +134,6 @@ class MessagesAdapter(ProtocolAdapter):
 def count_tokens(llm: LLM, fields: dict[str, Any]) -> replies.TokenCount:
     messages, options = CountTokensRequest.read(fields).to_chat()
     return {"input_tokens": len(llm.tokenize_chat(messages, **options))}
-
-
-def _input(call: Block) -> dict[str, Any]:
-    """A tool call's arguments. A truncated call keeps its complete ones, as it does in a streaming client."""
-    with suppress(ValueError):
-        arguments = from_json(call.text, allow_partial=True)
-        to_json(arguments)  # Raises if a number is too large to serialize.
-        if isinstance(arguments, dict):
-            return arguments
-    return {}
 
 
 def _usage(usage: Usage) -> replies.MessageUsage:

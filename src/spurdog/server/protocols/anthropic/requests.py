@@ -1,6 +1,5 @@
 """Anthropic's request bodies, and their translation to chat messages and options."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -9,6 +8,7 @@ from pydantic import Field, SkipValidation
 
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.wire import validate
+from spurdog.server.protocols.anthropic.tools import Toolbox, ToolChoiceParam, ToolParam
 from spurdog.server.protocols.bodies import (
     KNOWN_OPTIONS,
     MAX_MESSAGES,
@@ -21,7 +21,7 @@ from spurdog.server.protocols.bodies import (
     parse_parts,
     unsupported,
 )
-from spurdog.server.protocols.conversation import Conversation, Part, function_tool, image_part
+from spurdog.server.protocols.conversation import Conversation, Part, image_part
 
 # Claude Code starts its system prompt with a line that varies, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
@@ -55,7 +55,21 @@ class ImageParam(StrictModel):
         return image_part(source.url if isinstance(source, UrlSource) else f"data:;base64,{source.data}")
 
 
-_RESULT_BLOCKS: Mapping[str, type[TextParam | ImageParam]] = {"text": TextParam, "image": ImageParam}
+class ToolReferenceParam(StrictModel):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+_RESULT_BLOCKS: Mapping[str, type[TextParam | ImageParam | ToolReferenceParam]] = {
+    "text": TextParam,
+    "image": ImageParam,
+    "tool_reference": ToolReferenceParam,
+}
+
+
+class ToolChangeParam(StrictModel):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: dict[str, Any]
 
 
 class ThinkingParam(StrictModel):
@@ -73,12 +87,12 @@ class ToolUseParam(StrictModel):
 class ToolResultParam(StrictModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: SkipValidation[str | list[TextParam | ImageParam]] = ""
+    content: SkipValidation[str | list[TextParam | ImageParam | ToolReferenceParam]] = ""
     is_error: bool = False
 
 
 _BLOCKS: Mapping[str, Mapping[str, type[StrictModel]]] = {
-    "system": {"text": TextParam},
+    "system": {"text": TextParam, "tool_addition": ToolChangeParam, "tool_removal": ToolChangeParam},
     "user": {"text": TextParam, "image": ImageParam, "tool_result": ToolResultParam},
     "assistant": {
         "text": TextParam,
@@ -89,49 +103,6 @@ _BLOCKS: Mapping[str, Mapping[str, type[StrictModel]]] = {
 }
 
 
-class MessageParam(StrictModel):
-    role: Literal["user", "assistant", "system"]
-    content: SkipValidation[
-        str | list[TextParam | ImageParam | ThinkingParam | ToolUseParam | ToolResultParam]
-    ]
-
-
-class ToolParam(StrictModel):
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any]
-    input_examples: list[Any] | None = None
-    strict: bool | None = None
-
-    def as_function(self) -> dict[str, Any]:
-        about = self.description
-        if self.input_examples:
-            examples = json.dumps(self.input_examples, ensure_ascii=False)
-            about = f"{about or ''}\nExample inputs: {examples}".lstrip()
-        return function_tool(self.name, description=about, parameters=self.input_schema, strict=self.strict)
-
-
-class ToolChoiceParam(StrictModel):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-    def as_option(self) -> Any:
-        if self.type != "tool":
-            return "required" if self.type == "any" else self.type
-        if self.name is None:
-            raise APIError(400, "tool_choice.name is required.", param="tool_choice.name")
-        return function_tool(self.name)
-
-
-class ThinkingConfig(StrictModel):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(
-        default=None, ge=0, description="Given to the template, and not enforced."
-    )
-    display: Literal["summarized", "omitted"] | None = None
-
-
 class OutputFormat(StrictModel):
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -140,6 +111,22 @@ class OutputFormat(StrictModel):
 class OutputConfig(StrictModel):
     effort: str | None = Field(default=None, description="Given to the template.")
     format: OutputFormat | None = None
+
+
+class MessageParam(StrictModel):
+    role: Literal["user", "assistant", "system"]
+    content: SkipValidation[
+        str | list[TextParam | ImageParam | ThinkingParam | ToolUseParam | ToolResultParam | ToolChangeParam]
+    ]
+    output_config: OutputConfig | None = Field(default=None, description="Its effort holds from here on.")
+
+
+class ThinkingConfig(StrictModel):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(
+        default=None, ge=0, description="Given to the template, and not enforced."
+    )
+    display: Literal["summarized", "omitted"] | None = None
 
 
 class CountTokensRequest(TemplateFields):
@@ -160,44 +147,41 @@ class CountTokensRequest(TemplateFields):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(None, description="The older name of `output_config.format`.")
     context_management: dict[str, Any] = Field({}, description="Only edits that keep everything.")
-    max_tokens: int | None = Field(None, ge=0, description="By default, up to the end of the context.")
+    max_tokens: int | None = Field(None, ge=-1, description="By default or with -1, up to the context's end.")
 
     def to_chat(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """Returns the chat messages, and the options that affect their prompt."""
         self._reject_context_edits()
-        messages = self._conversation()
+        toolbox = Toolbox(self.tools)
+        messages, effort = self._conversation(toolbox)
+        if not messages:
+            raise APIError(400, "There are no messages with content. Send at least one.", param="messages")
         last = messages[-1]
         prefill = last["role"] == "assistant" and "tool_calls" not in last
         if prefill and not last["reasoning_content"] and not any(part["text"] for part in last["content"]):
             del messages[-1]
             prefill = False
-        tools = [
-            parse_by_type({"custom": ToolParam}, tool, ("tools", n), "custom")
-            for n, tool in enumerate(self.tools)
-        ]
         options = self.template_options(
             enable_thinking=self.thinking.type != "disabled",
             thinking_budget=self.thinking.budget_tokens,
-            reasoning_effort=self.output_config.effort,
+            reasoning_effort=effort,
         )
-        options["tools"] = [tool.as_function() for tool in tools]
+        options |= toolbox.options(self.tool_choice)
         if prefill:
             options |= {"continue_final_message": True, "add_generation_prompt": False}
-        if self.tool_choice:
-            options["tool_choice"] = self.tool_choice.as_option()
-            if self.tool_choice.disable_parallel_tool_use is not None:
-                options["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
         return messages, options
 
-    def _conversation(self) -> list[dict[str, Any]]:
-        conversation = Conversation()
+    def _conversation(self, toolbox: Toolbox) -> tuple[list[dict[str, Any]], str | None]:
+        """With the effort that holds at its end."""
+        conversation, effort = Conversation(), self.output_config.effort
         system = [_BILLING_LINE.sub("", text) for text in _texts(self.system, ("system",))]
         if any(system):
             conversation.add_content("system", filter(None, system))
         for n, fields in enumerate(self.messages):
             message = validate(MessageParam, fields, ("messages", n))
             blocks = parse_parts(_BLOCKS[message.role], message.content, ("messages", n, "content"), "text")
-            if not blocks:
+            effort = (message.output_config and message.output_config.effort) or effort
+            if not blocks and message.role != "system":
                 conversation.add_content(message.role, [])
             for block, where in blocks:
                 match block:
@@ -210,8 +194,11 @@ class CountTokensRequest(TemplateFields):
                     case ToolUseParam():
                         conversation.add_tool_call(block.id, block.name, block.input)
                     case ToolResultParam():
-                        conversation.add_tool_result(block.tool_use_id, _result_parts(block, where))
-        return conversation.messages()
+                        conversation.add_tool_result(block.tool_use_id, _result_parts(block, where, toolbox))
+                    case ToolChangeParam():
+                        told = toolbox.change(block.type == "tool_addition", block.tool, (*where, "tool"))
+                        conversation.add_content(message.role, [told])
+        return conversation.messages(), effort
 
     def _reject_context_edits(self) -> None:
         edits = self.context_management.get("edits") or []
@@ -231,9 +218,13 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
         return {"type": "json_schema", "json_schema": {"name": "output", "schema": wanted.json_schema}}
 
 
-def _result_parts(result: ToolResultParam, where: FieldPath) -> list[Part]:
-    blocks = parse_parts(_RESULT_BLOCKS, result.content, (*where, "content"), "text")
-    parts = [block.text if isinstance(block, TextParam) else block.as_part(at) for block, at in blocks]
+def _result_parts(result: ToolResultParam, where: FieldPath, toolbox: Toolbox) -> list[Part]:
+    parts: list[Part] = []
+    for block, at in parse_parts(_RESULT_BLOCKS, result.content, (*where, "content"), "text"):
+        if isinstance(block, ToolReferenceParam):
+            parts.append(toolbox.load(block.tool_name, at))
+        else:
+            parts.append(block.text if isinstance(block, TextParam) else block.as_part(at))
     return ["The tool failed:", *parts] if result.is_error else parts
 
 

@@ -25,13 +25,13 @@ class LoadLoraRequest(UnloadLoraRequest):
 
 
 def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service, allowed: bool) -> None:
-    if allowed and not any(llm.info.takes_loras for llm in service.llms):
+    if allowed and not any(llm.info.takes_loras for llm in service.models.llms):
         raise ConfigError("allow_lora_updates needs a model that was started with enable_lora=True.")
 
     def load(llm: LLM, fields: dict[str, Any]) -> Response:
         request = LoadLoraRequest.read(fields)
         name = request.lora_name
-        if name in service.names and name not in llm.loras:
+        if any(details.name == name for details, _ in service.models.listed()) and name not in llm.loras:
             raise APIError(
                 400, f"Another model is named {name!r:.300}. Choose another name.", param="lora_name"
             )
@@ -45,7 +45,7 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service, allowed: b
 
     def unload(llm: LLM, fields: dict[str, Any]) -> Response:
         name = UnloadLoraRequest.read(fields).lora_name
-        if not (owner := next((each for each in (llm, *service.llms) if name in each.loras), None)):
+        if not (owner := next((each for each in (llm, *service.models.llms) if name in each.loras), None)):
             message = f"There is no adapter named {name!r:.300}. /v1/models lists those that are loaded."
             raise APIError(404, message, code="model_not_found", param="lora_name")
         owner.unload_lora(name)

@@ -9,8 +9,8 @@ from typing import ClassVar
 from starlette.responses import Response
 
 from spurdog import LLM, GenerationOutput, Usage
+from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError
-from spurdog.server.http.handler import ProtocolAdapter
 from spurdog.server.http.wire import event, to_json
 from spurdog.server.http.writing import LargeJsonResponse, json_parts
 from spurdog.server.protocols.openai import replies

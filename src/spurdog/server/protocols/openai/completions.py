@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from spurdog import LLM, GenerationHandle, GenerationOutput
 from spurdog.server.http.wire import check_prompt_count
+from spurdog.server.protocols.bodies import unsupported
 from spurdog.server.protocols.openai.adapter import OpenAIAdapter, finite, token_name
 from spurdog.server.protocols.openai.replies import TextChoice, TextLogprobs
 from spurdog.server.protocols.openai.requests import CompletionRequest
@@ -23,6 +24,10 @@ class CompletionsAdapter(OpenAIAdapter):
         self._prompts: Sequence[Any] = prompt if self._many else [prompt]
         check_prompt_count(len(self._prompts), "prompt")
         self._start(llm, response_id, request, request.logprobs)
+        if request.suffix:
+            if request.echo or not request.add_special_tokens:
+                raise unsupported("suffix", request.suffix, "It can't go with echo or add_special_tokens.")
+            self._options["suffix"] = request.suffix
         if request.echo:
             self._options["prompt_logprobs"] = request.logprobs
             if _is_scoring_request(request, self._options["max_tokens"]):
@@ -35,7 +40,9 @@ class CompletionsAdapter(OpenAIAdapter):
         prompts = self._prompts
         if not self._request.add_special_tokens:
             prompts = [
-                self._llm.tokenize(each, add_special_tokens=False, as_prompt=True)
+                self._llm.tokenize(
+                    each, add_special_tokens=False, as_prompt=not self._request.truncate_prompt_tokens
+                )
                 if isinstance(each, str)
                 else each
                 for each in prompts
@@ -46,7 +53,8 @@ class CompletionsAdapter(OpenAIAdapter):
         echo = None
         if self._request.echo and output.prompt_token_ids:
             prompt = self._prompts[index // self._n]
-            echo = prompt if isinstance(prompt, str) else self._llm.detokenize(prompt)
+            is_whole = isinstance(prompt, str) and not self._request.truncate_prompt_tokens
+            echo = prompt if is_whole else self._llm.detokenize(output.prompt_token_ids)
             self._echoed[index] = len(echo)
         text = (echo or "") + output.text
         logprobs = self._logprobs_of(index, output, echo) if self._logprobs else None

@@ -11,6 +11,7 @@ from spurdog.server.protocols.bodies import (
     SamplingFields,
     StrictModel,
     TemplateFields,
+    read_limit,
     reasoning_variables,
     unsupported,
 )
@@ -31,8 +32,9 @@ class GenerationRequest(SamplingFields):
         **{f"guided_{kind}": "Use structured_outputs." for kind in ("json", "regex", "choice", "grammar")},
     }
 
-    max_tokens: int | None = Field(None, ge=0, description="By default, up to the end of the context.")
-    max_completion_tokens: int | None = Field(None, ge=0, description="Takes the place of `max_tokens`.")
+    max_tokens: int | None = Field(None, ge=-1, description="By default or with -1, up to the context's end.")
+    n_predict: int | None = Field(None, ge=-1, description="llama.cpp's `max_tokens`.")
+    max_completion_tokens: int | None = Field(None, ge=-1, description="Takes the place of `max_tokens`.")
     n: int = Field(1, ge=1, description="Choices for each prompt.")
     best_of: int | None = Field(None, description="Only 1 or the value of `n` is supported.")
     stop: SkipValidation[str | list[str] | None] = None
@@ -43,10 +45,10 @@ class GenerationRequest(SamplingFields):
     def options(self) -> dict[str, Any]:
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", self.best_of, "Ask for n choices with logprobs, and pick one.")
-        longest = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        limits = map(read_limit, (self.max_completion_tokens, self.max_tokens, self.n_predict))
         return {
             **self.sampling_options(),
-            "max_tokens": longest,
+            "max_tokens": next((each for each in limits if each is not None), None),
             "n": self.n,
             "stop": self.stop,
             "response_format": self.response_format,
@@ -61,6 +63,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: Annotated[int | None, BeforeValidator(lambda value: None if value is False else value)] = Field(
         None, ge=0, le=MAX_TOP_LOGPROBS, description="Asks for logprobs, with this many alternatives."
     )
+    suffix: str | None = Field(None, description="The reply fills the gap between the prompt and this.")
     echo: bool = Field(False, description="Starts each choice, and its logprobs, with the prompt.")
     add_special_tokens: bool = Field(True, description="Whether a text prompt gets the tokenizer's BOS.")
 

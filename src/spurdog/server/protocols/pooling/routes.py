@@ -11,8 +11,8 @@ from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
 from spurdog import LLM, GenerationHandle, GenerationOutput
+from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError, rename_params
-from spurdog.server.http.handler import ProtocolAdapter
 from spurdog.server.http.schema import OpenAPISchema
 from spurdog.server.http.service import Service
 from spurdog.server.http.wire import check_prompt_count
@@ -36,11 +36,14 @@ class _PoolingRequest(RequestBody):
     hints: ClassVar[Mapping[str, str]] = {"top_k": "To rerank, use top_n."}
 
     truncate: bool = Field(False, description="Cuts what is too long for the model, in place of refusing it.")
-    truncate_prompt_tokens: Literal[-1] | None = Field(None, description="vLLM's way to say `truncate`.")
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Cuts to that many. -1 is `truncate`."
+    )
 
-    @property
-    def should_truncate(self) -> bool:
-        return self.truncate or self.truncate_prompt_tokens is not None
+    def truncation(self, by_default: bool) -> bool | int:
+        if (tokens := self.truncate_prompt_tokens) is not None:
+            return True if tokens == -1 else tokens
+        return self.truncate if "truncate" in self.model_fields_set else by_default
 
 
 class EmbeddingRequest(_PoolingRequest):
@@ -92,20 +95,32 @@ class Ranking(TypedDict):
     usage: InputUsage
 
 
-def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
+def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service, auto_truncate: bool) -> None:
+    class Embeddings(EmbeddingsAdapter):
+        truncates = auto_truncate
+
+    class Rerank(RerankAdapter):
+        truncates = auto_truncate
+
     @app.post("/v1/embeddings", **schema.of(EmbeddingList, request=EmbeddingRequest))
     async def create_embeddings() -> Response:
         """Gives a vector for text or token ids, or for each of a list of either."""
-        return service.handle_generation(EmbeddingsAdapter)
+        return service.handle_generation(Embeddings)
 
-    @app.post("/v1/rerank", **schema.of(Ranking, request=RerankRequest))
+    ranking = schema.of(Ranking, request=RerankRequest)
+
+    @app.post("/rerank", name="unversioned_rerank", **ranking)
+    @app.post("/v2/rerank", name="rerank_v2", **ranking)
+    @app.post("/v1/rerank", **ranking)
     async def rerank() -> Response:
         """Orders documents by how well they answer a query."""
-        return service.handle_generation(RerankAdapter)
+        return service.handle_generation(Rerank)
 
 
-class _PoolingAdapter(ProtocolAdapter):
+class PoolingAdapter(ProtocolAdapter):
     stream = False
+    truncates: ClassVar[bool]
+    """Whether to cut a long input if the request doesn't say."""
     render_error = staticmethod(error_response)
 
     @abstractmethod
@@ -127,8 +142,8 @@ class _PoolingAdapter(ProtocolAdapter):
         return ""
 
 
-class EmbeddingsAdapter(_PoolingAdapter):
-    id_prefix = "embd-"
+class EmbeddingsAdapter(PoolingAdapter):
+    id_prefix, task = "embd-", "embed"
 
     def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
         self._llm, self._request = llm, EmbeddingRequest.read(fields)
@@ -140,12 +155,12 @@ class EmbeddingsAdapter(_PoolingAdapter):
 
     def submit(self) -> Sequence[GenerationHandle]:
         request = self._request
-        with rename_params({"texts": "input"}):
+        with rename_params({"texts": "input", "truncate": "truncate_prompt_tokens"}):
             handle = self._llm.submit_embed(
                 request.input,
                 prompt_name=request.prompt_name,
                 dimensions=request.dimensions,
-                truncate=request.should_truncate,
+                truncate=request.truncation(self.truncates),
             )
         return [handle]
 
@@ -182,8 +197,8 @@ def _check_special_tokens(llm: LLM, inputs: Iterable[object]) -> None:
             )
 
 
-class RerankAdapter(_PoolingAdapter):
-    id_prefix = "rerank-"
+class RerankAdapter(PoolingAdapter):
+    id_prefix, task = "rerank-", "rerank"
 
     def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
         self._llm, self._id, self._request = llm, response_id, RerankRequest.read(fields)
@@ -194,9 +209,9 @@ class RerankAdapter(_PoolingAdapter):
         ]
 
     def submit(self) -> Sequence[GenerationHandle]:
-        return [
-            self._llm.submit_rerank(self._request.query, self._texts, truncate=self._request.should_truncate)
-        ]
+        truncate = self._request.truncation(self.truncates)
+        with rename_params({"truncate": "truncate_prompt_tokens"}):
+            return [self._llm.submit_rerank(self._request.query, self._texts, truncate=truncate)]
 
     def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> Ranking:
         results = [

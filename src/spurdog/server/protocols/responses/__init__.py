@@ -1,1 +1,1 @@
-"""OpenAI's Responses protocol, without stored state."""
+"""OpenAI's Responses protocol."""

@@ -3,30 +3,43 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 from starlette.responses import Response
 
 from spurdog import LLM, GenerationHandle, GenerationOutput
+from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError, rename_params
-from spurdog.server.http.handler import ProtocolAdapter
 from spurdog.server.http.wire import json_response, to_json, typed_event
-from spurdog.server.protocols.blocks import Block, BlockBuilder, Change
+from spurdog.server.protocols.blocks import Block, BlockBuilder, Change, arguments_of
+from spurdog.server.protocols.bodies import unsupported
 from spurdog.server.protocols.openai.replies import error_body, error_response
 from spurdog.server.protocols.responses import replies
+from spurdog.server.protocols.responses.items import to_messages
 from spurdog.server.protocols.responses.requests import ResponsesRequest
+from spurdog.server.protocols.responses.store import ResponseStore
+from spurdog.server.protocols.responses.tools import SEARCH, CustomInput, Origin, Toolbox
 
 _PARAM_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
-_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "custom": "ctc", SEARCH: "tsc"}
+_STREAMS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
 
 
 class ResponsesAdapter(ProtocolAdapter):
     id_prefix = "resp_"
+    store: ClassVar[ResponseStore]
 
     def __init__(self, llm: LLM, response_id: str, fields: dict[str, Any]) -> None:
         request = ResponsesRequest.read(fields)
-        self._messages, self._options = request.messages(), request.options()
+        items, own_from = request.items(self.store)
+        self._toolbox = toolbox = Toolbox(request.tools)
+        self._messages = to_messages(request.instructions, items, own_from, toolbox)
+        self._options = request.options(toolbox)
+        self._stored_inputs = None if request.store is False else self.store.encode(items)
+        if request.store and not self._stored_inputs:
+            why = "This conversation is too large for the server's --response-store-size. Send store false."
+            raise unsupported("store", True, why)
+        self._custom_input = CustomInput()
         self.stream = request.stream
         self._llm = llm
         self._blocks = BlockBuilder()
@@ -45,12 +58,13 @@ class ResponsesAdapter(ProtocolAdapter):
             "max_output_tokens": request.max_output_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
-            "tools": [function.model_dump() for function in request.functions()],
+            "tools": toolbox.echoed,
             "tool_choice": request.tool_choice,
             "parallel_tool_calls": request.parallel_tool_calls,
             "text": {"format": request.text.format or {"type": "text"}},
             "metadata": request.metadata,
-            "store": False,
+            "store": self._stored_inputs is not None,
+            "previous_response_id": request.previous_response_id,
         }
         try:
             to_json(self._initial)
@@ -100,42 +114,55 @@ class ResponsesAdapter(ProtocolAdapter):
 
     def _events(self, change: Change) -> Iterator[str]:
         step, block = change
-        stream = f"response.{_STREAMS[block.kind]}"
         place: dict[str, object] = {"item_id": self._id_of(block), "output_index": block.index}
-        if not block.call:
-            place["content_index"] = 0
-        extra: dict[str, object] = {"logprobs": []} if block.kind == "text" else {}
         if step == "open":
             item = self._item(block, "in_progress")
             yield self._event("response.output_item.added", output_index=block.index, item=item)
-            if not block.call:
-                yield self._event("response.content_part.added", **place, part=_part(block))
+        yield from (self._call_events if block.call else self._text_events)(step, block, place)
+        if step == "close":
+            yield self._event("response.output_item.done", output_index=block.index, item=self._item(block))
+
+    def _text_events(self, step: str, block: Block, place: dict[str, object]) -> Iterator[str]:
+        stream, place = _STREAMS[block.kind], {**place, "content_index": 0}
+        extra: dict[str, object] = {"logprobs": []} if block.kind == "text" else {}
+        if step == "open":
+            yield self._event("response.content_part.added", **place, part=_part(block))
         elif step == "delta":
             yield self._event(f"{stream}.delta", **place, delta=block.parts[-1], **extra)
         else:
-            if block.call:
-                yield self._event(f"{stream}.done", **place, name=block.call.name, arguments=block.text)
-            else:
-                yield self._event(f"{stream}.done", **place, text=block.text, **extra)
-                yield self._event("response.content_part.done", **place, part=_part(block))
-            yield self._event("response.output_item.done", output_index=block.index, item=self._item(block))
+            yield self._event(f"{stream}.done", **place, text=block.text, **extra)
+            yield self._event("response.content_part.done", **place, part=_part(block))
+
+    def _call_events(self, step: str, block: Block, place: dict[str, object]) -> Iterator[str]:
+        assert block.call
+        kind, name, _ = self._toolbox.origin(block.call.name)
+        match kind, step:
+            case "function", "delta":
+                yield self._event("response.function_call_arguments.delta", **place, delta=block.parts[-1])
+            case "function", "close":
+                yield self._event(
+                    "response.function_call_arguments.done", **place, name=name, arguments=block.text
+                )
+            case "custom", "open":
+                self._custom_input = CustomInput()
+            case "custom", "delta" if text := self._custom_input.push(block.parts[-1]):
+                yield self._event("response.custom_tool_call_input.delta", **place, delta=text)
+            case "custom", "close":
+                yield self._event(
+                    "response.custom_tool_call_input.done", **place, input=CustomInput().push(block.text)
+                )
 
     def _id_of(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._initial['id'].removeprefix(self.id_prefix)}{block.index}"
+        prefix = _ID_PREFIXES[self._toolbox.origin(block.call.name).type if block.call else block.kind]
+        return f"{prefix}_{self._initial['id'].removeprefix(self.id_prefix)}{block.index}"
 
     def _item(self, block: Block, status: replies.ItemStatus = "completed") -> replies.Item:
         item: replies.OutputItem = {
             "id": self._id_of(block),
             "status": "incomplete" if block.truncated else status,
         }
-        if call := block.call:
-            return {
-                **item,
-                "type": "function_call",
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": block.text,
-            }
+        if block.call:
+            return _call(item, block.call.id, self._toolbox.origin(block.call.name), block.text)
         content = [] if status == "in_progress" else [_part(block)]
         if block.kind == "text":
             return {**item, "type": "message", "role": "assistant", "content": content}
@@ -160,7 +187,32 @@ class ResponsesAdapter(ProtocolAdapter):
         }
         if last.finish_reason == "length":
             response["status"], response["incomplete_details"] = "incomplete", {"reason": "max_output_tokens"}
+        if self._stored_inputs:
+            self.store.add(response["id"], response, self._stored_inputs)
         return response
+
+
+def _call(item: replies.OutputItem, call_id: str, origin: Origin, arguments: str) -> replies.Call:
+    if origin.type == SEARCH:
+        parsed = arguments_of(arguments)
+        return {
+            **item,
+            "type": "tool_search_call",
+            "call_id": call_id,
+            "execution": "client",
+            "arguments": parsed,
+        }
+    named: replies.NamedCall = {
+        "id": item["id"],
+        "status": item["status"],
+        "call_id": call_id,
+        "name": origin.name,
+    }
+    if origin.namespace:
+        named["namespace"] = origin.namespace
+    if origin.type == "custom":
+        return {**named, "type": "custom_tool_call", "input": CustomInput().push(arguments)}
+    return {**named, "type": "function_call", "arguments": arguments}
 
 
 def _part(block: Block) -> replies.OutputText | replies.ReasoningText:

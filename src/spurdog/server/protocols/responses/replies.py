@@ -36,14 +36,31 @@ class OutputReasoning(OutputItem):
     content: list[OutputText | ReasoningText]
 
 
-class OutputCall(OutputItem):
-    type: Literal["function_call"]
+class NamedCall(OutputItem):
     call_id: str
     name: str
+    namespace: NotRequired[str]
+
+
+class OutputCall(NamedCall):
+    type: Literal["function_call"]
     arguments: str
 
 
-Item = OutputMessage | OutputReasoning | OutputCall
+class OutputCustomCall(NamedCall):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+class OutputSearchCall(OutputItem):
+    type: Literal["tool_search_call"]
+    call_id: str
+    execution: Literal["client"]
+    arguments: dict[str, Any]
+
+
+Call = OutputCall | OutputCustomCall | OutputSearchCall
+Item = OutputMessage | OutputReasoning | Call
 
 
 class InputTokensDetails(TypedDict):
@@ -84,7 +101,14 @@ class ResponseObject(TypedDict):
     parallel_tool_calls: bool
     text: dict[str, Any]
     metadata: dict[str, Any]
-    store: Literal[False]
+    store: bool
+    previous_response_id: str | None
+
+
+class DeletedResponse(TypedDict):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
 
 
 class ResponseEvent(TypedDict):

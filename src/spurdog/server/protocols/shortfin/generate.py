@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from starlette.responses import Response
 
 from spurdog import LLM, GenerationHandle, GenerationOutput, RequestError
+from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError
-from spurdog.server.http.handler import ProtocolAdapter
 from spurdog.server.http.wire import event, validate
 from spurdog.server.protocols.shortfin import replies, requests
 

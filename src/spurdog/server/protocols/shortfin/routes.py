@@ -17,7 +17,7 @@ def add_routes(
         raise ConfigError(f'generate_format must be "3.9" or "3.2", not {generate_format!r}.')
     if num_beams is not None:
         try:  # Check now, or a beam width that this model can't run would fail every request.
-            for llm in service.llms:
+            for llm in service.models.llms:
                 if llm.info.task == "generate":
                     llm.submit([0], num_beams=num_beams, max_tokens=1).drop()
         except RequestError as error:

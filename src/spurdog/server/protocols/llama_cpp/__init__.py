@@ -1,0 +1,1 @@
+"""llama.cpp's own routes, which editors' plug-ins use."""
