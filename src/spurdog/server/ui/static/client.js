@@ -1,9 +1,13 @@
 // The server's routes. Paths are relative, so that they hold under any prefix.
 
+const MAX_BODY_BYTES = 16 * 2 ** 20;
+const TIMEOUT_MS = 5000;
+
+/** An error whose message is meant to be read: the server's, or the page's own. */
 export class APIError extends Error {
-  constructor(message, status, code) {
+  constructor(message, { status, code, param } = {}) {
     super(message);
-    Object.assign(this, { status, code });
+    Object.assign(this, { status, code, param });
   }
 }
 
@@ -15,37 +19,42 @@ export class Client {
     const response = await fetch(path, { ...options, headers, cache: "no-store" });
     if (response.ok) return response;
     const { error } = await response.json().catch(() => ({}));
-    throw new APIError(error?.message ?? `The server answered ${response.status}.`, response.status, error?.code);
+    throw new APIError(error?.message ?? `The server answered ${response.status}.`, { ...error, status: response.status });
   }
 
-  async chatModels() {
-    const { data } = await (await this.#fetch("v1/models")).json();
+  async chatModels(signal) {
+    const { data } = await (await this.#fetch("v1/models", { signal })).json();
     return data.filter((model) => (model.task ?? "generate") === "generate");
   }
 
-  /** One model's series, by name. */
-  async metrics(model) {
-    const text = await (await this.#fetch("metrics", { signal: AbortSignal.timeout(5000) })).text();
-    const label = `model="${model.replace(/[\\"]/g, "\\$&")}"`;
-    const values = {};
-    for (const [, name, labels, value] of text.matchAll(/^spurdog_(\w+)(\{.*\})? (\S+)$/gm)) {
-      if (!labels || labels.includes(label)) values[name] = Number(value);
+  /** A map from each loaded model to its series, by name. */
+  async metrics() {
+    const text = await (await this.#fetch("metrics", { signal: AbortSignal.timeout(TIMEOUT_MS) })).text();
+    const models = new Map();
+    for (const [, name, label, value] of text.matchAll(/^spurdog_(\w+)\{model="((?:[^"\\]|\\.)*)"\} (\S+)$/gm)) {
+      const model = label.replace(/\\(["\\])/g, "$1");
+      models.set(model, { ...models.get(model), [name]: Number(value) });
     }
-    return values;
+    return models;
   }
 
-  /** A reply's chunks. Aborting `signal` closes the connection, which ends the server's work. */
+  /** The text's blocks, as `[tag, attributes, children]`, and the line on which each starts. */
+  async markdown(text) {
+    const options = { method: "POST", body: text, signal: AbortSignal.timeout(TIMEOUT_MS) };
+    return (await this.#fetch("static/markdown", options)).json();
+  }
+
+  /**
+   * A reply's chunks. Aborting `signal` closes the connection, which ends the server's work.
+   * There is no timeout, since the server may have to load the model first.
+   */
   async *chat(request, signal) {
-    const response = await this.#fetch("v1/chat/completions", {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({
-        ...request,
-        stream: true,
-        stream_options: { include_usage: true, continuous_usage_stats: true },
-      }),
-      signal,
-    });
+    const streaming = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
+    const body = JSON.stringify({ ...request, ...streaming });
+    // The server would refuse it mid-upload, which a browser may report as a network failure.
+    if (new Blob([body]).size > MAX_BODY_BYTES) throw new APIError("The chat is too large.", { status: 413 });
+    const headers = { "Content-Type": "application/json" };
+    const response = await this.#fetch("v1/chat/completions", { method: "POST", headers, body, signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let rest = "";
     for (let read; !(read = await reader.read()).done; ) {
@@ -54,7 +63,7 @@ export class Client {
       for (const line of lines.filter((each) => each.startsWith("data: "))) {
         if (line === "data: [DONE]") return;
         const chunk = JSON.parse(line.slice("data: ".length));
-        if (chunk.error) throw new APIError(chunk.error.message, response.status, chunk.error.code);
+        if (chunk.error) throw new APIError(chunk.error.message, chunk.error);
         yield chunk;
       }
     }

@@ -1,133 +1,155 @@
-// The conversation, and the controls around it.
+// Connects the parts of the page, and runs a reply from the question to its end.
 
-import { Client, APIError } from "./client.js";
+import { APIError, Client } from "./client.js";
+import { Composer } from "./composer.js";
+import { Conversation } from "./conversation.js";
 import { watchLoad } from "./load.js";
-import { Turn } from "./turn.js";
+import { CONTEXT_FULL, NO_IMAGES, explain, isAboutServer } from "./problems.js";
+import { followEnd } from "./scroll.js";
+import { Settings } from "./settings.js";
+import { load, save, saveChat } from "./storage.js";
 
 const $ = (id) => document.getElementById(id);
-const client = new Client();
-const pollLoad = watchLoad(client, () => ($("unlock").hidden ? $("model").value : ""));
-let history = [];
 let replying = null;
+let problem = null;
 
-function report(error) {
-  let text = error instanceof APIError ? error.message : "The server can't be reached. Check that it is running.";
-  if (error.code === "context_length_exceeded" && history.length) text += " Or start a new chat.";
-  if (error.status === 401) {
-    text = client.key ? "The server refused that key. Enter another." : "This server needs an API key.";
+const client = new Client();
+const follow = followEnd($("scroller"), $("turns"));
+const conversation = new Conversation($("turns"), (text) => client.markdown(text), ask);
+const composer = new Composer({ onSend: ask, onStop: stop, onImages: persist, onError: report });
+const settings = new Settings(() => {
+  $("serving").textContent = settings.model?.id ?? "";
+  composer.offerImages(settings.takesImages);
+});
+const pollLoad = watchLoad(client, {
+  chosenModel: () => settings.model?.parent ?? settings.model?.id, // An adapter's load is its base model's.
+  paused: () => !$("unlock").hidden,
+  onChange: connect,
+});
+
+function persist() {
+  $("unsaved").textContent = saveChat(conversation.turns.map(({ data }) => data), composer.draft);
+}
+
+/** Shows an error, or with null clears it. */
+function report(error, alone = false) {
+  problem = error;
+  $("problem").textContent = error ? explain(error, { alone, hasKey: Boolean(client.key) }) : "";
+  if (error?.status === 401) {
     $("unlock").hidden = false;
     $("key").focus();
   }
-  $("problem").textContent = text;
 }
 
-async function loadModels() {
+async function loadModels(signal) {
+  const models = await client.chatModels(signal);
+  $("unlock").hidden = true;
+  settings.setModels(models);
+}
+
+async function connect() {
   try {
-    const chosen = $("model").value;
-    const models = await client.chatModels();
-    $("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
-    if (!models.length) throw new APIError("No model on this server can chat. Serve one that generates text.");
-    $("serving").textContent = $("model").value;
-    $("problem").textContent = "";
-    $("unlock").hidden = true;
-    pollLoad();
-    return true;
+    await loadModels();
+    if (problem && isAboutServer(problem)) report(null);
   } catch (error) {
     report(error);
-    return false;
   }
+  if ($("unlock").hidden) conversation.refresh();
 }
 
-function showSettings(shown) {
-  $("settings").hidden = !shown;
-  $("toggle").setAttribute("aria-expanded", shown);
+function stop() {
+  replying?.abort();
 }
 
-function requestFor(question) {
-  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  const numbers = [...new FormData($("settings"))].filter(([, value]) => value !== "");
-  return {
-    model: $("model").value,
-    messages: [...system, ...history, { role: "user", content: question }],
-    ...Object.fromEntries(numbers.map(([name, value]) => [name, Number(value)])),
-  };
+/** Streams the last turn's reply. Returns why it was cut short, or "" if it wasn't. */
+async function reply(turn, signal) {
+  // A server with one model accepts any name, so only its list can show that it was restarted with another.
+  await loadModels(signal);
+  turn.setModel(settings.model.id);
+  if (conversation.hasImages && !settings.takesImages) throw new APIError(NO_IMAGES);
+  const request = settings.requestFor(conversation.messages());
+  let last;
+  for await (const chunk of client.chat(request, signal)) {
+    turn.add(chunk);
+    last = chunk.choices[0] ?? last;
+  }
+  if (last?.finish_reason !== "length") return "";
+  if (last.stop_reason === "cancelled") return "Stopped by the server";
+  if (turn.tokens >= request.max_tokens) return "Cut at Max tokens";
+  report(new APIError(CONTEXT_FULL));
+  return "Cut at the end of the context";
 }
 
-function setReplying(controller) {
-  replying = controller;
-  // A hidden button would take the focus with it.
-  if ([$("send"), $("stop")].includes(document.activeElement)) $("message").focus();
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
-}
-
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const view = $("scroller");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 48;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
-}
-
-async function ask(question) {
-  const request = requestFor(question);
-  const turn = new Turn(question, request.model);
-  const asked = history; // New chat replaces it while the reply is still ending.
-  let why;
-  $("message").value = $("problem").textContent = "";
+/** Asks the draft as a new question, or with `index`, asks in place of that turn and those after it. */
+async function ask(question, index) {
+  if (replying || !settings.validate()) return;
+  const isNew = index === undefined;
+  index ??= conversation.turns.length;
+  const { signal } = (replying = new AbortController());
+  const turn = conversation.newTurn({ ...question, model: settings.model?.id ?? "" });
+  const replaced = conversation.replaceFrom(index, [turn]);
+  if (isNew) composer.draft = { text: "", images: [] };
+  report(null);
+  composer.showReplying(true);
   $("announcer").textContent = "Replying.";
-  $("turns").append(turn.element);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  setReplying(new AbortController());
+  follow();
+  persist();
+
+  let why;
   try {
-    for await (const chunk of client.chat(request, replying.signal)) following(() => turn.add(chunk));
+    why = await reply(turn, signal);
   } catch (error) {
-    why = replying.signal.aborted ? "Stopped" : "Failed";
-    if (!replying.signal.aborted) {
-      report(error);
+    // A reload also lands here, since it breaks the connection.
+    why = signal.aborted ? "Stopped" : error instanceof APIError ? "Failed" : "Interrupted";
+    if (!signal.aborted) {
+      report(error, index === 0);
       if (!turn.started) {
-        turn.element.remove();
-        $("message").value ||= question;
+        conversation.replaceFrom(index, replaced);
+        if (isNew) composer.giveBack(question);
       }
     }
   }
-  following(() => ($("announcer").textContent = turn.end(why)));
-  if (turn.answer) asked.push(request.messages.at(-1), { role: "assistant", content: turn.answer });
-  setReplying(null);
+  turn.end(why);
+  $("announcer").textContent = `${turn.data.answer} ${why}`;
+  replying = null;
+  composer.showReplying(false);
+  persist();
 }
 
-$("composer").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (!$("model").value && !(await loadModels())) return;
-  if (replying || !$("message").value.trim()) return;
-  if (!$("settings").checkValidity()) showSettings(true);
-  if ($("settings").reportValidity()) ask($("message").value);
-});
-$("message").addEventListener("keydown", (event) => {
-  // An input method uses Enter to confirm a word.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-});
+function restore() {
+  const { turns, draft } = load("chat") ?? { turns: [], draft: composer.draft };
+  const ended = turns.map((data) => conversation.newTurn({ ...data, ending: data.ending || "Interrupted" }));
+  conversation.replaceFrom(0, ended);
+  composer.draft = draft;
+}
+
 $("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
   client.key = $("key").value.trim();
   $("key").value = "";
-  if (await loadModels()) $("message").focus();
+  save("key", client.key);
+  await connect();
+  if ($("unlock").hidden) composer.focus();
+  pollLoad();
 });
 $("clear").addEventListener("click", () => {
-  replying?.abort();
-  history = [];
-  $("turns").replaceChildren();
-  $("problem").textContent = "";
-  $("message").focus();
+  stop();
+  conversation.replaceFrom(0, []);
+  report(null);
+  composer.focus();
+  persist();
 });
-$("stop").addEventListener("click", () => replying?.abort());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) replying?.abort();
+  if (event.key === "Escape" && !event.isComposing) stop();
 });
-$("toggle").addEventListener("click", () => showSettings($("settings").hidden));
-$("model").addEventListener("change", () => ($("serving").textContent = $("model").value));
+// These save the draft and a reply in progress. A phone may discard a hidden tab without a pagehide.
+addEventListener("pagehide", persist);
+document.addEventListener("visibilitychange", persist);
 
-showSettings(matchMedia("(min-width: 64rem)").matches);
-loadModels();
+client.key = load("key") ?? "";
+try {
+  restore();
+} catch (error) {
+  console.warn("The saved chat can't be read, so a new one is started.", error);
+}
+connect().then(pollLoad);
