@@ -225,9 +225,9 @@ def test_streaming_keeps_the_selection_and_ends_as_a_whole_parse_would(visit, se
         "Keep this": "Keep this",
         " word\n\nb\n\n1. c\n\n2": "2",
         ". d\n\ne\n\nf|g": "f|g",
-        "\n-|-\nh|i": "hi",
+        "\n-|-\nx|y": "xy",
     }
-    start_reply(page, served, "".join(pieces) + "j")
+    start_reply(page, served, "".join(pieces) + "z")
     for index, (piece, shown) in enumerate(pieces.items()):
         served.gate.step(len(piece))
         expect(page.locator(answer)).to_contain_text(shown)
@@ -237,8 +237,8 @@ def test_streaming_keeps_the_selection_and_ends_as_a_whole_parse_would(visit, se
             )
     with page.expect_request(MARKDOWN) as parsed:
         served.gate.open()
-    assert parsed.value.post_data == "e\n\nf|g\n-|-\nh|ij"
-    expect(page.get_by_role("cell")).to_have_text(["h", "ij"])
+    assert parsed.value.post_data == "e\n\nf|g\n-|-\nx|yz"
+    expect(page.get_by_role("cell")).to_have_text(["x", "yz"])
     assert page.evaluate("() => getSelection().toString()") == "Keep"
     streamed = page.locator(answer).inner_html()
     page.reload()
@@ -405,6 +405,7 @@ def test_the_model_list_follows_a_restart(visit, served, agent):
         poll_until(page, "#running", ["\N{EN DASH}"])
         apps.append(spurdog.create_app({"only": served.llm}))
         assert exchange(page, served, "Hi", "Yes")["model"] == "only"
+        page.unroute_all(behavior="ignoreErrors")
         page.close()
 
 
