@@ -15,6 +15,7 @@ import spurdog
 
 MARKDOWN = "**/static/markdown"
 SEEING = {"id": "seeing", "input_modalities": ["text", "image"]}
+PAINTED = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 AT_END = "view => view.scrollHeight - view.scrollTop - view.clientHeight < 2"
 
 
@@ -433,6 +434,7 @@ def test_on_a_phone_the_chat_stays_visible_and_follows(visit, served):
     start_reply(page, served, first + "\nb\nc\nd\nTwo\ne\nf\nThree!")
     served.gate.step(len(first))
     expect(page.locator(".answer")).to_contain_text("One")
+    page.evaluate(PAINTED)  # So that only the input box changes next.
     page.keyboard.insert_text("Draft\n" * 12)
     until(page, "#scroller", AT_END)
     button(page, "Settings").click()
@@ -449,7 +451,7 @@ def test_on_a_phone_the_chat_stays_visible_and_follows(visit, served):
     )
     served.gate.open()
     expect(page.locator(".answer")).to_contain_text("Three!")
-    page.evaluate("() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    page.evaluate(PAINTED)
     assert page.locator("#scroller").evaluate("view => view.scrollTop") == 0
 
 
