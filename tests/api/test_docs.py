@@ -29,7 +29,8 @@ def test_every_public_name_is_documented():
     names = {*spurdog.__all__, *spurdog.ChatOptions.__annotations__}
     for kind in (getattr(spurdog, name) for name in spurdog.__all__):
         if isinstance(kind, type) and not issubclass(kind, dict | Exception):
-            names |= {name for name in vars(kind) if not name.startswith("_")}
+            ours = [base for base in kind.__mro__ if base.__module__.startswith("spurdog")]
+            names |= {name for base in ours for name in vars(base) if not name.startswith("_")}
     assert not {name for name in names if not re.search(rf"[`.]{name}\b", text)}
 
 

@@ -210,3 +210,36 @@ def test_a_limited_stream_keeps_only_unread_alternatives(llm, gate):
         read += handle.read()[0].top_logprobs
     assert [len(top) for top in read] == [3] * 6
     assert [len(top) for top in handle.read_all()[0].top_logprobs] == [0, 0, 0, 0, 3, 3]
+
+
+def test_a_list_of_conversations_gives_each_its_solo_reply_in_order(llm):
+    conversations = [[{"role": "user", "content": "a" * n}] for n in (40, 1)] + ["Text too"]
+    options = {"max_tokens": 6, "seed": 1, "n": 2}
+    solo = [llm.chat(each, **options) for each in conversations]
+    for results in (llm.chat(conversations, **options), asyncio.run(llm.achat(conversations, **options))):
+        assert [(r.logprobs, r.alternatives[0].logprobs) for r in results] == [
+            (r.logprobs, r.alternatives[0].logprobs) for r in solo
+        ]
+
+
+def test_an_error_in_a_list_names_its_index(llm):
+    for call, items, words in [
+        (llm.chat, ["a", [{"role": "king", "content": "b"}]], r"Conversation 1: messages\[0\].role"),
+        (llm.chat, ["a", "b" * 600], "Conversation 1: The prompt has 619 tokens"),
+        (llm.generate, ["a", [999]], "Prompt 1: 999 is not a token id"),
+        (llm.generate, ["a", "b" * 600], "Prompt 1: The prompt has 600 tokens"),
+    ]:
+        with pytest.raises(RequestError, match=words) as caught:
+            call(items)
+        assert caught.value.index == 1
+    with pytest.raises(RequestError, match=r"^top_p must be"):
+        llm.chat(["a", "b"], top_p=2)
+
+
+def test_a_request_wins_over_the_given_defaults(llm, tiny_model):
+    with LLM(
+        tiny_model, threads=1, override_generation_config={"temperature": 0, "max_new_tokens": 5}
+    ) as own:
+        assert own.generate("a").token_ids == llm.generate("a", temperature=0, max_tokens=5).token_ids
+        sampled = {"temperature": 2, "seed": 1, "max_tokens": 7}
+        assert own.generate("a", **sampled).token_ids == llm.generate("a", **sampled).token_ids

@@ -8,7 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from spurdog.cli import main
+from spurdog.store import importing
 from spurdog.store import prepare as store
+from spurdog.store.entries import Source
 
 
 @pytest.fixture
@@ -74,3 +76,25 @@ def test_verify_finds_a_changed_byte_in_the_cache_or_in_a_bundle(filled, tiny_mo
     del manifest["sha256"]
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     assert "not verified" in models("verify", bundle).stdout
+
+
+def test_prune_removes_the_copies_that_no_source_leads_to(filled, tiny_model, tmp_path):
+    sources = {name: shutil.copytree(tiny_model, tmp_path / name) for name in ("changed", "gone")}
+    for folder in sources.values():
+        store.prepare(folder)
+    spec = store.prepare(tiny_model).model.spec
+    for commit in ("old", "new"):
+        options = importing.LoadOptions(None, None, None)
+        packed = importing._pack_checkpoint(tiny_model, spec, Source("acme/a", commit), options)
+        importing._add_references("acme/a", options, *packed)
+    os.utime(sources["changed"] / "model.safetensors", (0, 0))
+    shutil.rmtree(sources["gone"])
+    before, planned = rows(), models("prune", "--dry-run").stdout
+    assert rows() == before and models("prune").stdout == planned.replace("Would remove", "Removed")
+    assert sorted(line.rpartition(": ")[2] for line in planned.splitlines()) == [
+        "a newer commit replaced it",
+        "it is incomplete",
+        "its source has changed",
+        "its source has gone",
+    ]
+    assert [row[4] for row in rows()] == [str(tiny_model), str(tiny_model), "acme/a"] and packed[0].exists()

@@ -46,7 +46,12 @@ def plain(prompt, options, guided):
     while len(reply) < options["max_tokens"]:
         logits = logits_after(cells_of(prompt + reply))
         for token in range(VOCAB):
-            if token in prompt + reply:
+            if (
+                token
+                in (prompt + reply)[::-1][
+                    : None if options["repeat_last_n"] < 0 else options["repeat_last_n"]
+                ]
+            ):
                 logits[token] *= options["repetition_penalty"] ** (-1 if logits[token] > 0 else 1)
             logits[token] += options["logit_bias"].get(token, 0)
             logits[token] -= options["frequency_penalty"] * reply.count(token)
@@ -81,6 +86,7 @@ def test_any_history_gives_the_plain_loops_tokens_and_scores(make_rig):
                 "max_tokens": 16,
                 "temperature": rng.choice([0, 1]),
                 "repetition_penalty": rng.choice([1, 0.5, 2]),
+                "repeat_last_n": rng.choice([-1, -1, 0, 3]),
                 "frequency_penalty": rng.choice([0, -0.5, 1]),
                 "presence_penalty": rng.choice([0, 1.5]),
                 "logit_bias": rng.choice([{}, {3: 2, EOS: 1}, {4: -100}]),

@@ -108,3 +108,12 @@ def test_beams_and_prompt_logprobs_agree_bit_for_bit(llm):
 def test_a_draft_model_changes_no_bit(llm, folder):
     with on_gpu(folder, weights="bf16", draft=folder) as drafting:
         assert bits(drafting.generate("Hi", **SEEDED)) == bits(llm.generate("Hi", **SEEDED))
+
+
+@pytest.mark.exhaustive
+def test_pages_from_disk_give_the_same_bits(folder, tmp_path):
+    results = []
+    for _ in range(2):
+        with on_gpu(folder, weights="bf16", kv_cache_dir=tmp_path) as llm:
+            results.append(llm.generate(BYTES[:20], **SEEDED | {"max_tokens": 2}))
+    assert bits(results[0]) == bits(results[1]) and results[1].usage.cached_tokens == 16

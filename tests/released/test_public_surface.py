@@ -24,6 +24,7 @@ from released.make_surface import (
 from typing_extensions import TypedDict
 
 import spurdog
+from spurdog.api.base import LoadedModel
 
 RECORDS = sorted(Path(__file__).parent.glob("*-surface.json"))
 OFFERS = ("bases", "variables")
@@ -68,7 +69,7 @@ def test_a_released_surface_still_works(record, tiny_model):
 
 def test_a_change_to_the_package_itself_is_caught(tiny_model, monkeypatch):
     before = surface(tiny_model)
-    monkeypatch.delattr(spurdog.LLM, "check_health")
+    monkeypatch.delattr(LoadedModel, "check_health")
     monkeypatch.setitem(spurdog.create_app.__kwdefaults__, "generate_format", "3.2")
     assert breaks(before, surface(tiny_model)) == [
         "python > LLM > check_health is gone",

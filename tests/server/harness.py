@@ -92,7 +92,10 @@ def _response_outcome(replies, streamed):
 def _message_outcome(replies, streamed):
     end = replies[-2]["delta"] if streamed else replies[0]
     parts = [event["delta"] for event in replies[:-2] if "delta" in event] if streamed else end["content"]
-    reason = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length"}[end["stop_reason"]]
+    reasons = {"end_turn": "stop", "stop_sequence": "stop"}
+    reason = (reasons | dict.fromkeys(["max_tokens", "model_context_window_exceeded"], "length"))[
+        end["stop_reason"]
+    ]
     detail = "cancelled" if end.get("cancelled") else end["stop_sequence"]
     return "".join(part["text"] for part in parts), reason, detail
 

@@ -1,8 +1,9 @@
 """Runs a job: checks its input, finds what is done already, and keeps the engine full with the rest."""
 
 import asyncio
+import signal
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ class Job:
                 with load() as llm, results.appending(), JobProgress(resumed, len(done)) as progress:
                     if self.row_format.system and not (llm.has_chat_template and llm.info.task == "generate"):
                         raise ConfigError(f"{llm.name} can't chat, so it takes no --system. Leave it out.")
-                    asyncio.run(self._answer_all(llm, self._pending(done, stamp), results, progress))
+                    _run(self._answer_all(llm, self._pending(done, stamp), results, progress))
                 failed = progress.failed
                 results.sort(len(done))
         return Outcome(len(done), resumed, failed)
@@ -86,3 +87,14 @@ class Job:
                 await asyncio.sleep(0)  # A run of bad rows would otherwise hold up the rest, and Ctrl-C.
 
         await asyncio.gather(*(work() for _ in range(self.rows_in_flight)))
+
+
+def _run(work: Coroutine[None, None, None]) -> None:
+    """Under Python's own handler, asyncio turns Ctrl-C into a cancellation, which can't land in mid-write."""
+    if not callable(handler := signal.getsignal(signal.SIGINT)):
+        return asyncio.run(work)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        asyncio.run(work)
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -61,7 +61,9 @@ class Answerer:
 
     async def result(self, row: Row) -> dict[str, Any]:
         """Raises only if the engine has failed, so that no row could be answered."""
-        own = {"response": None} if is_request(row) else {"input": row.fields, "output": None}
+        own: dict[str, Any] = {} if is_request(row) else {"input": row.fields, "output": None}
+        if is_request(row) or row.error:  # A row that can't be read may be of either kind.
+            own["response"] = None
         result = {"custom_id": row.fields.get("custom_id"), "line": row.line, **own, "error": None}
         if error := self._format.error_in(row):
             return result | _failure("invalid_row", error)

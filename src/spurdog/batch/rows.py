@@ -108,7 +108,7 @@ def _table_rows(path: Path, head: list[_Line], rest: Iterator[_Line], column: st
     ]
     for line, cells, error in records:
         if not error and any(cells[len(header) :]):
-            error = f"It has {len(cells)} cells but the header has {len(header)}. Put a text that has {delimiter!r} in quotes."
+            error = f"It has {len(cells)} cells, not {len(header)}. Quote any text with {delimiter!r} in it."
         if error:
             yield Row(line, {}, error)
         elif any(cells) and cells != header:

@@ -19,7 +19,7 @@ from spurdog.cli.pull import pull
 from spurdog.cli.route import route
 from spurdog.cli.run import run
 from spurdog.cli.serve import serve
-from spurdog.cli.suggestions import suggestions
+from spurdog.cli.suggestions import fitting_models
 from spurdog.cli.tune import tune
 from spurdog.core.errors import SpurdogError
 
@@ -43,7 +43,9 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args and not ctx.resilient_parsing:
-            click.echo(f"{ctx.get_help()}\n\nTo start, run `spurdog chat MODEL`. {suggestions()}", err=True)
+            click.echo(
+                f"{ctx.get_help()}\n\nTo start, run `spurdog chat MODEL`. {fitting_models()}", err=True
+            )
             ctx.exit(2)
         return super().parse_args(ctx, args)
 

@@ -76,7 +76,7 @@ def _value(parameter: click.Parameter, name: str, node: "Node") -> object:
         return [each.value for each in node.value]
     if isinstance(node, yaml.MappingNode) and parameter.metavar == "JSON":
         try:
-            return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)  # type: ignore[no-untyped-call]
+            return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)
         except (ValueError, TypeError) as error:
             raise _error(node, f"{name} can't be read ({error})") from None
     raise _error(node, f"{name} takes {'a value, or a list of them' if repeats else 'one value'}")

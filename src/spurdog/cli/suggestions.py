@@ -28,7 +28,7 @@ _WEIGHTS_SHARE = 0.7
 """Of the free memory. The rest is for the KV cache."""
 
 
-def suggestions() -> str:
+def fitting_models() -> str:
     from spurdog.runtime.devices.cpu import available_memory
 
     free = available_memory() / 1e9
@@ -49,7 +49,7 @@ def suggestions() -> str:
 
 
 def no_model_error(context: click.Context | None, what: str = "MODEL") -> click.UsageError:
-    return click.UsageError(f"Give {what}. {suggestions()}", context)
+    return click.UsageError(f"Give {what}. {fitting_models()}", context)
 
 
 class ModelArgument(click.Argument):

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from server.harness import (
     CHAT,
     COMPLETIONS,
+    MESSAGES,
     ROUTES,
     body_for,
     error_of,
@@ -77,7 +78,11 @@ def test_requests_that_overflow_the_pool_together_all_get_their_solo_output(star
 
     for route in ROUTES:
         assert "256" in error_of(served.post(route, body_for(route, "x" * 300)), 400)["message"]
-        error = error_of(served.post(route, body_for(route, max_tokens=300, stream=True)), 400)
+        response = served.post(route, body_for(route, max_tokens=300, stream=route != MESSAGES))
+        if route == MESSAGES:  # Its clients must send a limit, so the reply ends with the pool.
+            assert response.json()["stop_reason"] == "model_context_window_exceeded"
+            continue
+        error = error_of(response, 400)
         assert "256" in error["message"] and f"Set {name_on(route, 'max_tokens')} to" in error["message"]
 
 

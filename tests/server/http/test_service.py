@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from contextlib import ExitStack
 
 import anthropic
@@ -200,8 +201,12 @@ def test_a_request_has_one_log_line_with_its_id_and_none_of_its_text(serve, capl
     reply = served.post(CHAT + "?secret", body_for(CHAT, "secret", model="b")).json()
     served.http.get("/a%0Ab%1B", headers={"X-Request-Id": "x status=200"})
     wait_until(lambda: len(caplog.messages) >= 2)
-    assert [line.split(" seconds=")[0] for line in caplog.messages] == [
-        f"id={reply['id']} method=POST path={CHAT} status=200 model=b",
+    fields, usage = caplog.records[0].request, reply["usage"]
+    assert 0 <= fields["queue_seconds"] <= fields["first_token_seconds"] <= fields["seconds"]
+    assert fields["tokens_per_second"] >= 7 / (fields["seconds"] + 0.001)
+    assert [re.split(" (queue_)?seconds=", line)[0] for line in caplog.messages] == [
+        f"id={reply['id']} method=POST path={CHAT} status=200 model=b prompt_tokens={usage['prompt_tokens']} "
+        f"cached_tokens={usage['prompt_tokens_details']['cached_tokens']} completion_tokens=8",
         r'id="x status=200" method=GET path="/a\nb\u001b" status=404 error=invalid_request',
     ]
 

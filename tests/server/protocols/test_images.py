@@ -2,6 +2,7 @@
 
 import base64
 
+import ollama
 import pytest
 from server.harness import CHAT, MESSAGES, RESPONSES, error_of
 from vision_models import encoded, picture, write_vision_model
@@ -90,3 +91,12 @@ def test_an_image_sent_to_a_text_model_is_a_clear_400(served):
             "is an image, but this model takes only text"
             in error_of(served.post(route, body), 400)["message"]
         )
+
+
+def test_ollamas_client_gives_the_librarys_answer(vision):
+    expected = vision.llm.chat(QUESTION, images=[picture()], max_tokens=6, temperature=0).text
+    client, options = ollama.Client(vision.url, trust_env=False), {"temperature": 0, "num_predict": 6}
+    message = {"role": "user", "content": QUESTION, "images": [encoded(picture())]}
+    assert client.chat("any", [message], options=options).message.content == expected
+    assert client.generate("any", QUESTION, images=[DATA], options=options).response == expected
+    assert "vision" in client.show("any").capabilities

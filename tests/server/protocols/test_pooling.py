@@ -1,8 +1,13 @@
 import numpy as np
+import ollama
 import pytest
 from embedders import write_case
 from encoders import write_encoder
+from fastapi.testclient import TestClient
+from langchain_ollama import OllamaEmbeddings
 from server.harness import CHAT, body_for, error_of, wait_until
+
+from spurdog import ConfigError, create_app
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["one", "and two", "a third"]
@@ -64,7 +69,7 @@ def test_a_causal_lm_that_reranks_also_chats(start, tmp_path):
 def test_bad_bodies_are_refused_by_field(start, models, route):
     served, field = start(models[route]), "input" if route == EMBEDDINGS else "documents"
     bad = [(field, value) for value in ([], [None], {"a": 1}, [[-1]], ["a" * 99], ["a"] * 2049)]
-    bad += [("truncate", "yes"), ("truncate_prompt_tokens", 5), ("normalize", False), ("stream", True)]
+    bad += [("truncate", "yes"), ("truncate_prompt_tokens", 0), ("normalize", False), ("stream", True)]
     bad += [("dimensions", 49), ("encoding_format", "int8")] if route == EMBEDDINGS else [("top_n", -1)]
     for name, value in bad:
         assert error_of(served.post(route, BODIES[route] | {name: value}), 400)["param"] == name
@@ -113,3 +118,41 @@ def test_ids_from_another_tokenizer_are_refused_with_langchains_way_out(start, m
         error = error_of(served.post(EMBEDDINGS, {"input": given}), 400)
         assert "check_embedding_ctx_length=False" in error["message"] and error["param"] == "input"
     assert served.llm.embed(ours[1:-1]).any()
+
+
+def test_each_task_finds_its_only_model_and_long_texts_can_be_cut(served, start, models):
+    embedder, reranker, long = start(models[EMBEDDINGS]).llm, start(models[RERANK]).llm, "ab" * 60
+    llms = {"embedder": embedder, "chat": served.llm, "reranker": reranker}
+
+    def vector(http, **fields):
+        return http.post(EMBEDDINGS, json={"input": long, **fields}).json()["data"][0]["embedding"]
+
+    with TestClient(create_app(dict(reversed(llms.items())), auto_truncate=True)) as http:
+        assert vector(http) == embedder.embed(long, truncate=True).tolist()
+        assert vector(http, truncate_prompt_tokens=6) == embedder.embed("abab").tolist()
+        assert error_of(http.post(EMBEDDINGS, json={"input": long, "truncate": False}), 400)
+        assert http.post(CHAT, json=body_for(CHAT)).json()["model"] == "chat"
+        body = {"query": "q", "documents": [long, "b"]}
+        ranked = [http.post(path, json=body).json()["results"] for path in (RERANK, "/rerank", "/v2/rerank")]
+        assert len(ranked[0]) == 2 and ranked == ranked[:1] * 3
+    with TestClient(create_app(llms, default_model="chat")) as http:
+        assert http.post(CHAT, json=body_for(CHAT, model="claude-haiku")).json()["model"] == "chat"
+        assert vector(http, model="text-embedding-3-small", input="a") == embedder.embed("a").tolist()
+    with TestClient(create_app({"chat": served.llm, "a": embedder, "b": embedder})) as http:
+        assert "a, b" in error_of(http.post(EMBEDDINGS, json={"input": "a"}), 400)["message"]
+    with pytest.raises(ConfigError, match="'absent', is not served"):
+        create_app(llms, default_model="absent")
+
+
+def test_ollamas_clients_get_the_librarys_vectors(start, models):
+    served, long = start(models[EMBEDDINGS]), "a" * 99
+    rows, client = served.llm.embed([*TEXTS, long], truncate=True), ollama.Client(served.url, trust_env=False)
+    unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    assert np.allclose(client.embed("any", [*TEXTS, long]).embeddings, unit, atol=1e-6)
+    assert client.embeddings("any", "one").embedding == rows[0].tolist()
+    assert client.embed("any", []).embeddings == [] and client.show("any").capabilities == ["embedding"]
+    assert len(client.embed("any", "one", dimensions=8).embeddings[0]) == 8
+    with pytest.raises(ollama.ResponseError, match="context"):
+        client.embed("any", long, truncate=False)
+    chain = OllamaEmbeddings(model="any", base_url=served.url, client_kwargs={"trust_env": False})
+    assert np.allclose(chain.embed_documents(TEXTS), unit[:3], atol=1e-6)

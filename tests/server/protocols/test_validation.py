@@ -22,14 +22,19 @@ every_reader = pytest.mark.parametrize(
 )
 
 BAD_ANYWHERE = [
-    *[("max_tokens", value) for value in (-1, "8", 1.5, True, 10**30)],
+    *[("max_tokens", value) for value in (-2, "8", 1.5, True, 10**30)],
     *[("temperature", value) for value in (-0.1, "hot", 10**400)],
     *[("stop", value) for value in ("", [1], {"a": "b"}, ["x"] * 257, "x" * 4097)],
     *[("n", value) for value in (0, 129)],
     *[("logit_bias", value) for value in ({"-1": 5}, {"259": 5}, {"1": 101}, {"a": 1}, [1])],
     *[("stop_token_ids", value) for value in ([-1], [259], 5, [1] * 4097)],
     *[("structured_outputs", value) for value in ("a", {"regex": "("}, {"nothing": 1})],
-    ("max_completion_tokens", -1),
+    ("max_completion_tokens", -2),
+    ("repeat_penalty", 0),
+    ("repeat_last_n", -2),
+    ("truncate_prompt_tokens", 0),
+    ("skip_special_tokens", "no"),
+    ("suffix", "end"),
     ("top_p", 1.1),
     ("top_k", -2),
     ("min_p", 2),
@@ -74,10 +79,11 @@ BAD = {
     CHAT: [*[("messages", value) for value in (*BAD_MESSAGES, "Hi")], ("logprobs", 3), ("echo", True)],
     RESPONSES: [
         *[("messages", value) for value in (*BAD_MESSAGES, "", [{"type": "item_reference", "id": "msg_1"}])],
-        *[("tools", [{"type": kind, "name": "f"}]) for kind in ("web_search", "mcp", "custom")],
+        *[("tools", [{"type": kind, "name": "f"}]) for kind in ("shell", "namespace")],
+        ("tools", [{"type": "custom", "name": "f", "format": {"type": "grammar", "syntax": "lark"}}]),
         *[("tool_choice", {"type": kind}) for kind in ("web_search", "function")],
-        *[("text", value) for value in ({"format": {"type": "json_schema"}}, {"verbosity": "low"})],
-        *[(name, True) for name in ("store", "background")],
+        *[("text", value) for value in ({"format": {"type": "json_schema"}}, {"verbosity": "loud"})],
+        ("background", True),
         ("previous_response_id", "resp_1"),
         ("conversation", "conv_1"),
         ("truncation", "auto"),
@@ -121,6 +127,7 @@ def test_nulls_neutral_values_and_extras_change_nothing(served, route):
         {"stop": [], "n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "logprobs": False, "tools": []},
         {"structured_outputs": {}, "chat_template_kwargs": {}, "response_format": {"type": "text"}},
         {"user": "me", "metadata": {"a": "b"}, "something_new": [1], "store": False},
+        {"verbosity": "low", "text": {"verbosity": "high"}, "cache_prompt": False, "prompt_cache_key": "k"},
     ]:
         assert outcome(served.post(route, body_for(route, **harmless))) == plain
 
@@ -130,6 +137,36 @@ def test_nulls_neutral_values_and_extras_change_nothing(served, route):
 def test_max_completion_tokens_takes_the_place_of_max_tokens(served, route, old, new):
     reply = served.post(route, body_for(route, max_tokens=old, max_completion_tokens=new)).json()
     assert reply["usage"]["completion_tokens"] == new
+
+
+@every_route
+def test_other_servers_spellings_mean_what_ours_do(served, route):
+    def reply(**options):
+        return outcome(served.post(route, body_for(route, "x" * 470, **options)))
+
+    assert reply(max_tokens=-1) == reply(max_tokens=None) != reply()
+    assert reply(repeat_penalty=0.2) == reply(repetition_penalty=0.2) != reply()
+    assert reply(repeat_penalty=0.2, repeat_last_n=0) == reply()
+    both = body_for(route, repeat_penalty=1.2, repetition_penalty=1.3)
+    assert error_of(served.post(route, both), 400)["param"] == "repeat_penalty"
+
+
+@every_route
+@pytest.mark.parametrize(("skips", "text"), [(None, "ab"), (False, "a<|im_start|>b")])
+def test_control_tokens_have_text_only_if_they_are_not_skipped(served, route, skips, text):
+    served.gate.say([*b"a", 257, *b"b"])
+    body = body_for(route, max_tokens=3, skip_special_tokens=skips, stream=True)
+    assert outcome(served.post(route, body))[0] == text
+
+
+@pytest.mark.parametrize(("most", "kept"), [(5, 5), (-1, 504)])
+def test_a_truncated_prompt_keeps_its_end(served, most, kept):
+    text = "x" * 99_000 + "the end"
+    options = {"truncate_prompt_tokens": most, "return_token_ids": True}
+    [choice] = served.post(COMPLETIONS, body_for(COMPLETIONS, text, echo=True, **options)).json()["choices"]
+    assert bytes(choice["prompt_token_ids"]).decode() == choice["text"][:kept] == text[-kept:]
+    whole = served.llm.tokenize_chat(text)
+    assert served.post(CHAT, body_for(CHAT, text, **options)).json()["prompt_token_ids"] == whole[-kept:]
 
 
 @every_route
@@ -187,7 +224,7 @@ def test_a_wrong_route_or_method_has_its_protocols_shape(served):
     response = served.http.get(CHAT)
     assert error_of(response, 405) and response.headers["Allow"] == "POST"
     assert error_of(served.http.post(f"{MESSAGES}/batches"), 404)["type"] == "not_found_error"
-    assert "stores nothing" in error_of(served.http.get(f"{RESPONSES}/resp_1"), 404)["message"]
+    assert "can only be" in error_of(served.http.post(f"{RESPONSES}/resp_1/cancel"), 404)["message"]
 
 
 def test_an_overlong_request_id_is_refused(served):

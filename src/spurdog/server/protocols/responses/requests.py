@@ -20,7 +20,7 @@ from spurdog.server.protocols.bodies import (
 )
 from spurdog.server.protocols.responses.items import InputItem, InputReference
 from spurdog.server.protocols.responses.store import ResponseStore
-from spurdog.server.protocols.responses.tools import AllowedTools, NamedChoice, Tool, Toolbox
+from spurdog.server.protocols.responses.tools import AllowedTools, NamedFunction, Tool, Toolbox
 
 _NO_LOGPROBS = "/v1/chat/completions has logprobs."
 
@@ -61,7 +61,7 @@ class ResponsesRequest(SamplingFields, TemplateFields):
     )
     stop: SkipValidation[str | list[str] | None] = None
     tools: list[SkipValidation[Tool]] = Field([])
-    tool_choice: SkipValidation[Literal["none", "auto", "required"] | NamedChoice | AllowedTools] = "auto"
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | NamedFunction | AllowedTools] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()

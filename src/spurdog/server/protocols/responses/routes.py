@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI, Request, Response
 
+from spurdog.server.http.errors import APIError
 from spurdog.server.http.schema import OpenAPISchema
 from spurdog.server.http.service import Service
 from spurdog.server.http.wire import json_response
@@ -33,3 +34,8 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service, store_mebi
         """Removes a stored response."""
         StoringAdapter.store.delete(response_id)
         return json_response(DeletedResponse(id=response_id, object="response", deleted=True))
+
+    @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+    async def other_response_route() -> Response:
+        message = "A stored response can only be fetched, deleted or continued. /openapi.json has the routes."
+        raise APIError(404, message)

@@ -67,7 +67,7 @@ _MEMBERS: Mapping[str, type[FunctionTool | CustomTool]] = {"function": FunctionT
 _TOOLS: Mapping[str, type[Tool]] = {**_MEMBERS, "namespace": NamespaceTool, SEARCH: SearchTool}
 
 
-class NamedChoice(StrictModel):
+class NamedFunction(StrictModel):
     type: Literal["function", "custom", "namespace"]
     name: str
     namespace: str | None = None
@@ -76,12 +76,12 @@ class NamedChoice(StrictModel):
 class AllowedTools(StrictModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[SkipValidation[NamedChoice]] = Field(fail_fast=True)
+    tools: list[SkipValidation[NamedFunction]] = Field(fail_fast=True)
 
 
-_NAMED: Mapping[str, type[NamedChoice]] = dict.fromkeys(["function", "custom"], NamedChoice)
-_ALLOWED: Mapping[str, type[NamedChoice]] = {**_NAMED, "namespace": NamedChoice}
-_CHOICES: Mapping[str, type[NamedChoice | AllowedTools]] = {**_NAMED, "allowed_tools": AllowedTools}
+_NAMED: Mapping[str, type[NamedFunction]] = dict.fromkeys(["function", "custom"], NamedFunction)
+_ALLOWED: Mapping[str, type[NamedFunction]] = {**_NAMED, "namespace": NamedFunction}
+_CHOICES: Mapping[str, type[NamedFunction | AllowedTools]] = {**_NAMED, "allowed_tools": AllowedTools}
 
 
 class Origin(NamedTuple):
@@ -149,7 +149,7 @@ class Toolbox:
         if isinstance(tool_choice, dict) and _is_hosted(tool_choice):
             raise _demanded(tool_choice["type"])
         choice = parse_by_type(_CHOICES, tool_choice, ("tool_choice",))
-        if isinstance(choice, NamedChoice):
+        if isinstance(choice, NamedFunction):
             return tools, function_tool(function_name(choice.name, choice.namespace))
         allowed: set[str] = set()
         for n, fields in enumerate(choice.tools):

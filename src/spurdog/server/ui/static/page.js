@@ -68,14 +68,17 @@ async function reply(turn, signal) {
   turn.setModel(settings.model.id);
   if (conversation.hasImages && !settings.takesImages) throw new APIError(NO_IMAGES);
   const request = settings.requestFor(conversation.messages());
-  let last;
+  const context = settings.model?.max_model_len;
+  let last, usage;
   for await (const chunk of client.chat(request, signal)) {
     turn.add(chunk);
     last = chunk.choices[0] ?? last;
+    usage = chunk.usage ?? usage;
   }
   if (last?.finish_reason !== "length") return "";
   if (last.stop_reason === "cancelled") return "Stopped by the server";
   if (turn.tokens >= request.max_tokens) return "Cut at Max tokens";
+  if (usage?.total_tokens < context) return "Cut at the server's limit";
   report(new APIError(CONTEXT_FULL));
   return "Cut at the end of the context";
 }
