@@ -11,13 +11,14 @@ TOKENIZER_TESTS := tests/text tests/weights/test_gguf_tokenizers.py tests/api/te
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: help serve test test-ci test-all check-gpu lint format
+.PHONY: help serve test test-ci test-all test-agents check-gpu lint format
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8080"]   serve a model'
 	@echo 'make test [ARGS="-k stream"]                           run the tests'
 	@echo 'make test-ci                                           those and the exhaustive ones, with Vulkan, Chromium, emulated Arm and tokenizers 1.x'
 	@echo 'make test-all                                          those, and every family on every backend'
+	@echo 'make test-agents                                       run Codex and Claude Code against the server'
 	@echo 'make check-gpu [ARGS="--device cuda:1"]                check and time a real GPU'
 	@echo 'make lint                                              check style, types and imports'
 	@echo 'make format                                            fix what ruff can'
@@ -34,6 +35,12 @@ test-ci test-all: $(VENV)/.arm $(VENV)/.tokenizers-1
 		$(BIN)/python -m pytest -n 2 --dist loadfile -m '$(MARKS)' $(ARGS)
 	REQUIRE_TOKENIZERS=1 PYTHONPATH=$(abspath $(VENV))/tokenizers-1 \
 		$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(TOKENIZER_TESTS)
+
+# It needs Node.js. The agents are installed beside the tests, and get an empty home folder.
+test-agents: $(VENV)/.dev
+	npm install --prefix $(VENV)/agents --no-audit --no-fund @openai/codex @anthropic-ai/claude-code
+	node $(VENV)/agents/node_modules/@anthropic-ai/claude-code/install.cjs
+	SPURDOG_TEST_AGENTS=$(VENV)/agents/node_modules/.bin $(BIN)/python -m pytest tests/server/protocols/test_coding_agents.py $(ARGS)
 
 check-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu $(ARGS)
