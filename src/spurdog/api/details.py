@@ -80,7 +80,7 @@ def _of_weights(name: str, folder: Path, model: PackedModel) -> ModelDetails:
         weights=model.weight_format,
         weight_bytes=sum(file.st_size for file in files),
         family=str(read_optional_object(folder / "config.json").get("model_type", "unknown")),
-        parameters=sum(math.prod(shape) for shape in {t.name: t.shape for t in spec.tensors}.values()),
+        parameters=sum(math.prod(tensor.shape) for tensor in spec.tensors),
         hidden_size=spec.hidden_size,
         digest=_digest(folder),
         modified=files[0].st_mtime,

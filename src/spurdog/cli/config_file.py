@@ -97,6 +97,8 @@ def _advice(problem: str) -> str:
         return " Use spaces, not tabs."
     if "escape" in problem or "alphabetic" in problem:
         return " Put the value in single quotes."
+    if "mapping values" in problem:
+        return " Check the indentation, and that each colon up to there has a plain space after it."
     return ""
 
 

@@ -14,7 +14,10 @@ import pytest
 
 PROGRAMS = os.environ.get("SPURDOG_TEST_AGENTS")
 MANUAL = (Path(__file__).parents[3] / "docs" / "clients.md").read_text()
-pytestmark = [pytest.mark.skipif(not PROGRAMS, reason="`make test-agents` runs it."), pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.skipif(not PROGRAMS, reason="`make test-agents` runs it."),
+    pytest.mark.timeout(900),
+]
 
 
 @pytest.fixture
@@ -26,10 +29,16 @@ def run(start, tmp_path):
     (tmp_path / ".codex").mkdir()
     config = re.search(r"```toml\n(.*?)```", MANUAL, re.S)[1].replace("http://127.0.0.1:8000", served.url)
     (tmp_path / ".codex" / "config.toml").write_text(config)
-    env = {name: value.replace("http://127.0.0.1:8000", served.url) for name, value in re.findall(r"export ((?:ANTHROPIC|CLAUDE)\w+)=(\S+)", MANUAL)}
+    env = {
+        name: value.replace("http://127.0.0.1:8000", served.url)
+        for name, value in re.findall(r"export ((?:ANTHROPIC|CLAUDE)\w+)=(\S+)", MANUAL)
+    }
 
     def run(program, arguments, calls):
-        written = [f"<tool_call>\n{json.dumps({'name': name, 'arguments': given})}\n</tool_call>" for name, given in calls]
+        written = [
+            f"<tool_call>\n{json.dumps({'name': name, 'arguments': given})}\n</tool_call>"
+            for name, given in calls
+        ]
         replies, streams = iter([*written, "All done."]), []
 
         def scripted(*given, **options):
@@ -74,6 +83,9 @@ def test_codex_searches_for_tools_and_applies_a_patch_under_its_grammar(run):
 
 
 def test_claude_code_loads_a_deferred_tool_and_writes_a_file(run):
-    calls = [("ToolSearch", {"query": "select:NotebookEdit"}), ("Write", {"file_path": str(run.note), "content": "hi"})]
+    calls = [
+        ("ToolSearch", {"query": "select:NotebookEdit"}),
+        ("Write", {"file_path": str(run.note), "content": "hi"}),
+    ]
     prompt = run("claude", ["--permission-mode", "acceptEdits", "--print"], calls)
     assert run.note.read_text() == "hi" and '{"name": "NotebookEdit", "description"' in prompt
