@@ -37,9 +37,8 @@ def main():
                 time.sleep(0.05)
         with output.open("rb") as results:
             count = sum(1 for _ in results)
-    print(
-        f"Peak {peak / 2**20:.0f} MiB. {count:,} results in {time.monotonic() - start:.0f} s, status {job.returncode}."
-    )
+    seconds = time.monotonic() - start
+    print(f"Peak {peak / 2**20:.0f} MiB. {count:,} results in {seconds:.0f} s, status {job.returncode}.")
 
 
 if __name__ == "__main__":

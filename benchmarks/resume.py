@@ -62,9 +62,8 @@ def main():
     for name, each in runs.items():
         load, first = (statistics.median(run[column] for run in each) for column in (0, 1))
         usage = each[0][3]
-        print(
-            f"{name:8} load {load:.2f} s, first token {first:.2f} s, {usage.cached_tokens} of {usage.prompt_tokens} cached"
-        )
+        hits = f"{usage.cached_tokens} of {usage.prompt_tokens} cached"
+        print(f"{name:8} load {load:.2f} s, first token {first:.2f} s, {hits}")
     same = all(run[2] == runs["cold"][0][2] for run in runs["resumed"])
     print(f"{size / 1e6:,.0f} MB on disk. The bits are {'the same' if same else 'DIFFERENT'}.")
 

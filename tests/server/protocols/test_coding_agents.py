@@ -1,6 +1,6 @@
 """Codex and Claude Code themselves, set up as docs/clients.md says. `make test-agents` installs them.
 
-A small model can't be relied on to call a tool, so its tokens are scripted. Its template and grammars are real.
+A small model can't be relied on to call a tool, so its tokens are scripted. Its template is real.
 """
 
 import json
