@@ -2,12 +2,17 @@
 
 import os
 import socket
-from contextlib import suppress
+
+from spurdog.cli.options import say
 
 VARIABLE = "NOTIFY_SOCKET"
 
 
 def notify_ready() -> None:
-    if address := os.environ.get(VARIABLE):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+    if not (address := os.environ.get(VARIABLE)):
+        return
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.sendto(b"READY=1", f"\0{address[1:]}" if address.startswith("@") else address)
+    except OSError as error:
+        say(f"Warning: can't write to {address} ({error.strerror}), so systemd will go on waiting.")
