@@ -17,8 +17,7 @@ from spurdog.core.recording import triton_version
 @pytest.mark.parametrize(
     "marks",
     [
-        "not exhaustive",
-        pytest.param("exhaustive and not matrix", marks=pytest.mark.exhaustive),
+        pytest.param("not matrix", marks=pytest.mark.exhaustive),
         pytest.param("matrix", marks=MATRIX),
     ],
 )

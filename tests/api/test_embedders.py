@@ -82,6 +82,7 @@ def test_so_it_does_with_other_kernel_sets(tmp_path, name, target):
     check_case(write_case(tmp_path, name), threads=2, target=target.name)
 
 
+@pytest.mark.exhaustive
 def test_real_mpnet_agrees_with_sentence_transformers():
     with LLM(encoders.MPNET, threads=1) as llm:
         assert llm.max_context == 384

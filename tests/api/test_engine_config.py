@@ -115,6 +115,7 @@ def test_contradictory_flags_are_refused():
     assert result.exit_code == 2 and "contradicts" in result.output
 
 
+@pytest.mark.exhaustive
 def test_a_gemma_3_shape_needs_under_a_quarter_of_the_memory_at_32k_tokens(tmp_path):
     shape = {"num_hidden_layers": 6, "sliding_window": 1024, "max_position_embeddings": 32_768}
     sizes = []
@@ -127,7 +128,7 @@ def test_a_gemma_3_shape_needs_under_a_quarter_of_the_memory_at_32k_tokens(tmp_p
     assert sizes[0] < sizes[1] / 4
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mistral"])
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("mistral", marks=pytest.mark.exhaustive)])
 def test_freeing_window_pages_changes_no_output_with_or_without_a_draft_model(tmp_path, family):
     folder, prompts = (
         write_family(tmp_path, family),

@@ -96,7 +96,8 @@ def test_bf16_matches_transformers(tmp_path, case):
     check_against_transformers(tmp_path, case, 0.0005, weights="bf16")
 
 
-@pytest.mark.parametrize("case", ["idefics3", "gemma3", pytest.param("gemma4", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["idefics3", "gemma3", "gemma4"])
 def test_int8_is_close(tmp_path, case):
     check_against_transformers(tmp_path, case, 0.06 if case == "gemma4" else 0.02)
 
@@ -157,7 +158,7 @@ def test_choices_and_beams_run_the_tower_once(folder, pieces):
 
 
 def test_a_stream_flows_beside_the_tower_and_a_drop_stops_it(llm, gate, pieces, monkeypatch):
-    monkeypatch.setattr("spurdog.engine.loop._IMAGE_SECONDS", 0)
+    monkeypatch.setattr("spurdog.engine.loop._PIECE_SECONDS", 0)
     stream, image = llm.submit("Hello", max_tokens=400, ignore_eos=True), llm.submit_chat(conversation())
     counts = [0]
     while counts[-1] < 4:

@@ -33,14 +33,17 @@ BAD = {
     "min_tokens": [-1, 0.5],
     "stop_token_ids": [3, "3", [-1], [1.0], [0] * 4097],
     "cache_salt": ["", 1, b"x", "x" * 1025],
+    "repeat_last_n": [-2, 0.5],
+    "skip_special_tokens": [0, "no"],
+    "truncate_prompt_tokens": [0, -2, True],
     "n": [0, 129],
     "num_beams": [0, 65],
 }
 
 
 def test_every_option_is_typed_read_and_tested():
-    # The first two become a grammar, and the model looks the adapter up.
-    sampling = Options.__annotations__.keys() - {"response_format", "structured_outputs", "lora"}
+    # The first two become a grammar, the model looks the adapter up, and the suffix goes into the prompt.
+    sampling = Options.__annotations__.keys() - {"response_format", "structured_outputs", "lora", "suffix"}
     assert sampling == {field.name for field in dataclasses.fields(SamplingParams)} == BAD.keys()
 
 

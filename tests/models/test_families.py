@@ -51,6 +51,7 @@ def test_norms_that_are_not_fused_work_with_int8(folders, family):
         assert spread_errors(all_logits(executor, TOKENS)[REFERENCE["rows"]], family).mean() < 0.03
 
 
+@pytest.mark.exhaustive
 def test_real_gpt2_matches_transformers():
     # Its weights are f32. Rounded to bf16, they move transformers' own logprobs by 0.0352.
     assert_like_reference(prepare("openai-community/gpt2", "bf16"), "real gpt2", 0.036, 0.96)

@@ -59,6 +59,7 @@ def test_a_gguf_has_its_checkpoints_spec_and_weights(ggufs, tmp_path, name, mtp)
             np.testing.assert_allclose(ours, theirs, rtol=1e-6, err_msg=tensor.name)
 
 
+@pytest.mark.exhaustive
 def test_value_heads_in_the_converters_order_compute_the_same(ggufs, tmp_path):
     bundle = prepare(write_periodic(tmp_path, "qwen3_5"), "bf16")
     reader = GgufReader(read_files([ggufs / "qwen3_5.gguf"]))

@@ -78,8 +78,8 @@ def test_the_routes_that_pass(cluster):
         return cluster.client.post(route, json={"model": "any"} | body).status_code
 
     assert status("/v1/completions", prompt="Hi", max_tokens=2) == 200
-    assert status("/v1/responses", input="Hi", max_output_tokens=16, store=False) == 200
-    assert status("/v1/responses", input="Hi", max_output_tokens=16) == 400
+    assert status("/v1/responses", input="Hi", max_output_tokens=16) == 200
+    assert status("/api/chat", messages=opening()) == 404
     assert status("/v1/messages", messages=opening(), max_tokens=2) == 404
 
 

@@ -14,7 +14,7 @@ import spurdog
 from spurdog import ConfigError
 from spurdog.runtime.sharktank.module import Cache
 
-EXACT = ["plain", "topk", "raw"]
+EXACT = ["plain", "topk", pytest.param("raw", marks=pytest.mark.exhaustive)]
 LONG = [(5 * n + 1) % 250 for n in range(111)]
 NEWER_FIELDS = [
     "has_prefill_position",
@@ -85,6 +85,7 @@ def test_the_mlir_bounds_the_context_whatever_the_config_says(exports, tmp_path)
         assert llm.max_context == 112
 
 
+@pytest.mark.exhaustive
 def test_f16_softmax_final_logits_and_several_batch_sizes(exports, calls):
     # In the other prompts' replies, the best two logits come closer than f16 can tell.
     with exports.load("plain") as plain, exports.load("half") as half:

@@ -78,7 +78,7 @@ def test_flags_win_over_a_server_config_and_suit_a_checkpoint_too(spawn, tiny_mo
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("", "Give either MODEL or --vmfb"),
+        ("", "Give MODEL, --on-demand or --vmfb"),
         ("model --vmfb a", "Give either MODEL or --vmfb"),
         ("--vmfb a --model_config b", "also needs --tokenizer_json"),
         ("model --parameters a", "--parameters goes with --vmfb"),
