@@ -30,7 +30,7 @@ with spurdog.SystemManager("cuda") as manager:
     fiber.worker.call(use_cache, fiber).result()
     left_open = spurdog.PagedCache(fiber, pages=2, page_shape=(4,))
 llm = spurdog.LLM(sys.argv[1], device="cuda", target="portable")
-print(len(llm.generate("Hello", max_tokens=3).token_ids))
+print(len(llm.generate("Hello", max_tokens=3, ignore_eos=True).token_ids))
 """
 WRONG_THREAD = """
 import concurrent.futures, iree.runtime as rt

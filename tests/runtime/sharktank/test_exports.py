@@ -106,7 +106,8 @@ def test_the_module_supplies_what_an_old_config_lacks(exports, tmp_path, name):
 def test_a_top_k_export_samples_and_ranks_its_known_logits(exports):
     with exports.load("plain") as plain, exports.load("topk") as topk:
         [whole], [known] = (
-            llm.generate(PROMPTS[1], max_tokens=1, top_logprobs=4).top_logprobs for llm in (plain, topk)
+            llm.generate(PROMPTS[1], max_tokens=1, top_logprobs=4, ignore_eos=True).top_logprobs
+            for llm in (plain, topk)
         )
         assert dict(known) == pytest.approx(dict(whole), abs=0.01)
         drawn = {
@@ -121,7 +122,7 @@ def test_a_beams_copied_pages_give_the_logprobs_of_its_tokens(exports, name):
         best = llm.generate(PROMPTS[0], num_beams=3, max_tokens=14)
         for beam in (best, *best.alternatives):
             prompt = PROMPTS[0] + beam.token_ids[:-1]
-            [top] = plain.generate(prompt, max_tokens=1, top_logprobs=4).top_logprobs
+            [top] = plain.generate(prompt, max_tokens=1, top_logprobs=4, ignore_eos=True).top_logprobs
             assert beam.logprobs[-1] == pytest.approx(dict(top)[beam.token_ids[-1]], abs=0.01)
 
 
