@@ -6,6 +6,7 @@ Importing it changes Triton for the whole process, and `install` loads the drive
 import ctypes
 import inspect
 import os
+import threading
 import traceback
 from types import SimpleNamespace
 
@@ -22,6 +23,8 @@ from spurdog.compiler.backends.triton_gpu.triton_compiler import UNALIGNED, func
 
 BF16, Handle = ml_dtypes.bfloat16, interpreter.TensorHandle
 _KEY_BYTES = 64
+_launching = threading.Lock()
+"""The interpreter's state is global, and each model's device launches from its own thread."""
 state = SimpleNamespace(compiles=False, faults=[], binaries={})
 """Unless it `compiles`, a kernel's binary is only a number, which saves a few seconds for each."""
 
@@ -101,7 +104,7 @@ def _launch(image, grid, threads, shared, arguments):
             name: tl.constexpr(each) if isinstance(each, int | float) else each
             for name, each in kernel.constants
         }
-        with np.errstate(all="ignore"):
+        with _launching, np.errstate(all="ignore"):
             function[tuple(grid[:3])](*values, **constants)
     except Exception:  # ctypes would only print it.
         state.faults.append(traceback.format_exc())

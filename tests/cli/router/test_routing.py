@@ -75,7 +75,9 @@ def test_bad_requests_do_not_shut_a_replica_out(cluster):
 
 def test_the_routes_that_pass(cluster):
     def status(route, **body):
-        return cluster.client.post(route, json={"model": "any"} | body).status_code
+        # After a 404 the router may close the connection, so none is reused.
+        headers = {"Connection": "close"}
+        return cluster.client.post(route, json={"model": "any"} | body, headers=headers).status_code
 
     assert status("/v1/completions", prompt="Hi", max_tokens=2) == 200
     assert status("/v1/responses", input="Hi", max_output_tokens=16) == 200
