@@ -6,7 +6,7 @@ import random
 import ollama
 import pytest
 from checkpoints import byte_tokenizer, write_checkpoint
-from server.harness import COMPLETIONS, error_of
+from server.harness import COMPLETIONS, error_of, wait_until
 
 from spurdog.server.protocols.llama_cpp.lines import LineCutter
 from spurdog.text.processor import TextProcessor
@@ -96,6 +96,8 @@ def test_an_editors_requests_are_answered(coder):
     reply = coder.post("/infill", body | {"response_fields": fields}).json()
     assert list(reply) == fields and (reply["content"], reply["truncated"]) == ("one\n  two\n", True)
     assert reply["timings/cache_n"] > 300
+    # The last step of a reply that was cut would take the next script's first token.
+    wait_until(lambda: coder.llm.stats().kv_pages_used == 0)
     coder.gate.say(b"one\n  two\n  three")
     stream = coder.post("/infill", body | {"stream": True, "t_max_predict_ms": 1e-6})
     chunks = [json.loads(line[6:]) for line in stream.text.splitlines() if line.startswith("data: ")]
