@@ -91,7 +91,7 @@ def _cpu(
 _AVX2 = ("avx", "avx2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl", "avx512vnni")
 
-AVX512_VNNI = _cpu("avx512-vnni", Avx512Vnni(Tuning(16, 4, 6, 24, 150e9)), "x86-64-v4", _AVX512, "x86_64")
+AVX512_VNNI = _cpu("avx512-vnni", Avx512Vnni(Tuning(16, 4, 6, 24, 150e9, 1)), "x86-64-v4", _AVX512, "x86_64")
 AVX_VNNI = _cpu("avx-vnni", AvxVnni(Tuning(8, 3, 4, 12, 110e9)), "x86-64-v3", (*_AVX2, "avxvnni"), "x86_64")
 AVX2 = _cpu("avx2", Avx2(Tuning(8, 2, 4, 8, 80e9)), "x86-64-v3", _AVX2, "x86_64")
 NEON = _cpu("neon", Neon(Tuning(4, 2, 4, 16, 60e9)), "generic", ("dotprod",), "aarch64")
@@ -195,3 +195,10 @@ def target_named(name: str, *, to_run: bool) -> Target:
         lacking, usable = sorted(set(target.features) - host_features()), [t.name for t in host_targets()]
         raise ConfigError(f"For {name}, this CPU lacks {', '.join(lacking)}. It can run {', '.join(usable)}.")
     return target
+
+
+def runnable_targets(driver: str, architecture: str | None) -> list[str]:
+    """The names of those whose programs a device can run. Running Triton's kernels doesn't need Triton."""
+    if driver in _GPU_FLAGS:
+        return [driver, f"{driver}-{architecture}", f"triton-{architecture}"]
+    return [target.name for target in host_targets()]

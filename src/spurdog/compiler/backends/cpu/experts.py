@@ -181,13 +181,14 @@ class _Combiner:
 
     def __init__(self, k: Kernel, workspace: Workspace, source: ExpertSum) -> None:
         self._k, self._source, self.step = k, source, Step(k, workspace)
+        self._streams = workspace.ops.tuning.streams
         self._slots, self._sums = _Slots(self.step, source.routing), k.scratch("f32", ROW_BLOCK * GROUP)
 
     @contextmanager
     def strips(self, panels: int) -> Iterator[Value]:
         assert panels == 1
         k = self._k
-        streams = Streams(k, self._source.linear.matrix.panels, k.size("rows"))
+        streams = Streams(k, self._source.linear.matrix.panels, k.size("rows"), self._streams)
         with work_items(k, streams.items) as item:
             self._own = streams.panels(item, 1)
             with self._panels(), k.loop(0, k.size("rows")) as row:

@@ -19,6 +19,8 @@ class Tuning:
     accumulators: int
     """Vectors that a loop may keep in registers without spilling."""
     products_per_second: float
+    streams: int = 4
+    """Panels that a core reads side by side when there are few rows. Zen 3 gains by it, and Zen 5 loses."""
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,9 @@ class Matmul:
         latest = Variable(k.constant(-1, Type("i32")))
         can_split = self._can_split and panels > 1 and total < ENOUGH_ITEMS
         is_split = self._num_blocks() * total < (k.size("workers") * ITEMS_PER_WORKER if can_split else 0)
-        streams = Streams(k, total, k.lift(ROW_BLOCK).where(is_split, self._rows))
+        streams = Streams(
+            k, total, k.lift(ROW_BLOCK).where(is_split, self._rows), self._records.ops.tuning.streams
+        )
         parts = k.lift(panels).where(is_split, 1)
         with work_items(k, self._num_blocks() * streams.items * parts, then=then) as part:
             whole, own = part // parts, part % parts

@@ -2,11 +2,11 @@
 
 from spurdog.compiler.backends.common.plan import LINE
 from spurdog.compiler.backends.cpu.kernel_sets import KernelSet
-from spurdog.compiler.backends.cpu.streams import MAX_STREAMS
 from spurdog.compiler.mlir.kernel import Kernel, Variable
 from spurdog.compiler.mlir.module import Module
 from spurdog.compiler.source import ModuleSource
 
+_STREAMS = 4
 CHAINS = 12
 """Independent dot products in a round, which is enough to hide their latency."""
 
@@ -16,8 +16,8 @@ def probe_module(ops: KernelSet) -> ModuleSource:
     k, lanes = Kernel("probe_limits"), ops.tuning.lanes
     start = k.view("memory", "i32") + k.x * k.size("words")
     total = Variable(k.zeros("i32", LINE))
-    with k.loop(0, each := k.size("words") // (MAX_STREAMS * LINE) * LINE, LINE) as at:
-        for stream in range(MAX_STREAMS):
+    with k.loop(0, each := k.size("words") // (_STREAMS * LINE) * LINE, LINE) as at:
+        for stream in range(_STREAMS):
             total.value += (start + each * stream + at).load(LINE)
     start.store(total.value)
     weights, chains = start.load(lanes), [Variable((start + n * lanes).load(lanes)) for n in range(CHAINS)]

@@ -1,10 +1,9 @@
-"""With few rows, memory sets a matmul's pace, and a core reads it much faster from several places at once."""
+"""With few rows, memory sets a matmul's pace, and some cores read it faster from several places at once."""
 
 from spurdog.compiler.backends.cpu.panel import ROW_BLOCK, Panels
 from spurdog.compiler.mlir.kernel import Kernel
 from spurdog.compiler.mlir.values import Value
 
-MAX_STREAMS = 4
 _ALL_WORKERS_STREAMS = 32
 """These saturate the memory, so many workers are better served by smaller work items."""
 
@@ -16,10 +15,10 @@ class Streams:
     from where it was in the item before.
     """
 
-    def __init__(self, k: Kernel, strips: int, rows: Value) -> None:
+    def __init__(self, k: Kernel, strips: int, rows: Value, streams: int) -> None:
         """The sums of all an item's streams have to fit where those of one block of rows would."""
-        most = (k.lift(_ALL_WORKERS_STREAMS) // k.size("workers")).min(MAX_STREAMS)
-        is_used = (rows * MAX_STREAMS < ROW_BLOCK + 1) & (most > 1)
+        most = (k.lift(_ALL_WORKERS_STREAMS) // k.size("workers")).min(streams)
+        is_used = (rows * streams < ROW_BLOCK + 1) & (most > 1)
         self._strips, self._ranges = strips, k.size("workers").min(strips).where(is_used, 1)
         self._stride = k.lift(strips).ceil_div(self._ranges * most.where(is_used, 1))
         self.items = self._stride * self._ranges
