@@ -73,6 +73,9 @@ class Reader:
     def stored_layout(self, tensor):
         return None if self.layouts[tensor.name] == BF16 else self.layouts[tensor.name]
 
+    def read_bf16(self, tensor, rows):
+        return None
+
     def read(self, tensor, rows=slice(None)):
         if tensor.name not in self.layouts:
             return np.ones(tensor.shape, np.float32)

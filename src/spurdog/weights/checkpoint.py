@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +27,14 @@ from spurdog.weights.stored import StoredTensor, stored_tensors
 
 _log = logging.getLogger(__name__)
 _OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+TOWER_NAMES = re.compile(
+    r"(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+    r"|(^|\.)(vision_model|connector)\."
+)
 # Buffers that older releases saved, vision and audio towers, and the heads that a model was pretrained with.
 _HARMLESS = re.compile(
     r"(inv_freq|cos_cached|sin_cached|\.attn\.bias|masked_bias|position_ids|token_type_ids|_extra_state)$"
-    r"|(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
-    r"|(^|\.)(vision_model|connector)\."
+    rf"|{TOWER_NAMES.pattern}"
     r"|(^|\.)(mtp|pooler|cls|lm_head)\."
     r"|^(head\.(dense|norm)\.weight|decoder\.(weight|bias))$"
 )
@@ -90,10 +94,33 @@ class Checkpoint(WeightReader):
         """All that its files have."""
         return self._tensors
 
+    def absent_names(self, tensor: Tensor) -> list[str]:
+        """Those of the stored tensors that it is read from which are not here."""
+        place = self._places.get(tensor)
+        return [name for name in place.names if not self._find(name)] if place else [tensor.name]
+
+    def given_names(self, tensor: Tensor) -> list[str]:
+        place = self._places.get(tensor)
+        return list(filter(None, map(self._find, place.names))) if place else []
+
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> Floats:
         values = super().read(tensor, rows)
         is_offset = tensor.role.endswith("norm") and tensor.role != "gated_norm" and tensor.part == "weight"
         return values + self._family.norm_offset if is_offset else values
+
+    def read_bf16(self, tensor: Tensor, rows: slice) -> NDArray[Any] | None:
+        if (source := self._places[tensor].source).convert or source.transposed_heads:
+            return None
+        name, wanted = self._rows(tensor, rows)
+        stored, run = self._stored(name), slice(int(wanted[0]), int(wanted[-1]) + 1)
+        is_one_run = len(stored.shape) > 1 and run.stop - run.start == len(wanted)
+        if not (isinstance(stored, StoredTensor) and stored.dtype == "bfloat16" and is_one_run):
+            return None
+        values = stored.rows(run, self._is_transposed(tensor))
+        # An exponent of all ones, with either sign. `isfinite` would convert each value.
+        if values.view(np.int16).max() >= 0x7F80 or values.view(np.uint16).max() >= 0xFF80:
+            raise self._not_finite(name)
+        return values
 
     def _adopt(self, spec: ModelSpec) -> None:
         self._spec, self._places = spec, locate(self._sources, spec, lambda name: bool(self._find(name)))
@@ -182,13 +209,16 @@ class Checkpoint(WeightReader):
                     f"{self._tensors[name].path} has the tensor {name[:200]!r}, which its config.json "
                     "doesn't call for. Correct the config (such as attention_bias), or use another model."
                 )
-        # Some families keep their layers for multi-token prediction after the last.
-        scopes |= {_scope(name) for name in unused if name.endswith(".eh_proj.weight")}
-        if others := [name for name in unused if _scope(name) not in scopes and not _HARMLESS.search(name)]:
+        others = [name for name in unused if _scope(name) not in scopes and not self._is_in_mtp_layer(name)]
+        if others := [name for name in others if not _HARMLESS.search(name)]:
             _log.warning(
                 "Leaving out tensors of %s that its config.json doesn't call for: %r and %d more.",
                 *(self._folder, others[0][:200], len(others) - 1),
             )
+
+    def _is_in_mtp_layer(self, name: str) -> bool:
+        """Some families keep their layers for multi-token prediction after the last."""
+        return f"{_scope(name)}.eh_proj.weight" in self._tensors
 
     def _changes_nothing(self, name: str) -> bool:
         if _HARMLESS.search(name) and _scope(name).rpartition(".")[2] != "lm_head":

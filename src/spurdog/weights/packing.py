@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,11 @@ from spurdog.core.parameters import GROUP, AnyAxis, Axis, FloatParameter, Matrix
 from spurdog.core.progress import progress
 from spurdog.core.spec import ModelSpec
 from spurdog.weights import archive
-from spurdog.weights.quantize import Bytes, pack_floats, pack_quantized
+from spurdog.weights.quantize import Bytes, pack_bf16, pack_floats, pack_quantized
 from spurdog.weights.reader import Floats, Quantized, TensorReader, WeightReader
 
 _TASK_VALUES = 1 << 21  # Read at a time.
+_BF16_TASK_VALUES = 1 << 19  # These are only moved, so new pages for larger temporaries would cost the most.
 _PIECE_VALUES = 1 << 17  # Quantized at a time, so that the temporaries stay in the CPU's cache.
 _MAX_THREADS = 8
 
@@ -57,48 +58,55 @@ def widened_types(reader: WeightReader, model: PackedModel) -> dict[str, int]:
 
 def write_weights(reader: TensorReader, model: PackedModel, path: Path) -> None:
     sizes = model.parameter_sizes
-    header, offsets = archive.header(sizes)
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
-    pending: deque[tuple[str, Future[NDArray[Any]]]] = deque()
-    with (
-        path.open("wb") as file,
-        progress("Packing the weights", sum(sizes.values())) as advance,
-        ThreadPoolExecutor(threads) as pool,
-    ):
-        file.write(header)
-        ends = dict(offsets)
+    with path.open("wb") as file, progress("Packing the weights", sum(sizes.values())) as advance:
+        file.write(archive.header(sizes)[0])
+        for start, data in packed_pieces(reader, model, sizes):
+            file.seek(start)
+            advance(file.write(data.data))
 
-        def write_oldest() -> None:
-            name, task = pending.popleft()
-            file.seek(ends[name])
-            written = file.write(np.ascontiguousarray(task.result()).data)
-            ends[name] += written
-            advance(written)
 
-        for name, task in _tasks(reader, model):
+def packed_pieces(
+    reader: TensorReader, model: PackedModel, names: Collection[str]
+) -> Iterator[tuple[int, Bytes]]:
+    """The bytes of those parameters, in order, each with where it goes in the archive."""
+    sizes, threads = model.parameter_sizes, min(os.cpu_count() or 1, _MAX_THREADS)
+    offsets = archive.header(sizes)[1]
+    ends, pending = dict(offsets), deque[tuple[str, Future[NDArray[Any]]]]()
+
+    def oldest() -> tuple[int, Bytes]:
+        name, task = pending.popleft()
+        start, data = ends[name], np.ascontiguousarray(task.result()).reshape(-1).view(np.uint8)
+        ends[name] += len(data)
+        return start, data
+
+    with ThreadPoolExecutor(threads) as pool:
+        for name, task in _tasks(reader, model, names):
             pending.append((name, pool.submit(task)))
             if len(pending) > 2 * threads:
-                write_oldest()
+                yield oldest()
         while pending:
-            write_oldest()
-    assert all(ends[name] == offsets[name] + size for name, size in sizes.items())
+            yield oldest()
+    assert all(ends[name] == offsets[name] + sizes[name] for name in names)
 
 
-def _tasks(reader: TensorReader, model: PackedModel) -> Iterator[tuple[str, _Task]]:
+def _tasks(reader: TensorReader, model: PackedModel, names: Collection[str]) -> Iterator[tuple[str, _Task]]:
     for parameter in model.spec.parameters:
         if isinstance(parameter, FloatParameter):
-            for tensor, axis in parameter.pieces:
+            for tensor, axis in parameter.pieces if parameter.name in names else ():
                 yield parameter.name, partial(_read_piece, reader, tensor, axis, parameter.transposed)
             continue
-        for task in _matrix_tasks(reader, model, parameter):
+        for task in _matrix_tasks(reader, model, parameter) if parameter.name in names else ():
             yield parameter.name, task
-        if parameter.biased:
+        if parameter.biased and parameter.bias_name in names:
             yield parameter.bias_name, partial(_read_biases, reader, parameter)
 
 
 def _matrix_tasks(reader: TensorReader, model: PackedModel, matrix: Matrix) -> Iterator[_Task]:
     at_once = len(matrix.segments) if matrix.interleaved else 1
-    count = GROUP * max(1, _TASK_VALUES // (GROUP * at_once * matrix.inputs.padded))
+    is_bf16 = all(model.layouts[tensor.name] == BF16 for tensor in matrix.weights)
+    count = GROUP * max(
+        1, (_BF16_TASK_VALUES if is_bf16 else _TASK_VALUES) // (GROUP * at_once * matrix.inputs.padded)
+    )
     packers = [
         partial(
             _pack_rows,
@@ -157,6 +165,11 @@ def _pack_rows(
         codes, factors = reader.read_quantized(tensor, rows)
         padded = Quantized(arranged(codes, layout.offset), tuple(map(arranged, factors)))
         packed = pack_quantized(padded, layout)
+    elif layout == BF16:
+        values = reader.read_bf16(tensor, rows) if inputs.is_unchanged else None
+        packed = pack_bf16(
+            arranged(pad_axis(reader.read(tensor, rows), inputs) if values is None else values)
+        )
     else:
         floats = arranged(pad_axis(reader.read(tensor, rows), inputs))
         count = GROUP * max(1, _PIECE_VALUES // (GROUP * inputs.padded))

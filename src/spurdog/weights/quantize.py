@@ -31,8 +31,7 @@ def hadamard_matrix() -> Floats:
 def pack_floats(weights: Floats, layout: Layout) -> Bytes:
     bits, rotated, depth = layout.bits, layout.rotated, weights.shape[1] // GROUP
     if bits == 16:
-        pairs = weights.astype(ml_dtypes.bfloat16).view(np.uint32).reshape(-1, GROUP, depth, GROUP // 2)
-        return np.ascontiguousarray(pairs.transpose(0, 2, 3, 1)).view(np.uint8).ravel()
+        return pack_bf16(weights)
     # One group to a column, so that every reduction runs along contiguous rows.
     columns = _rotate(weights) if rotated else np.ascontiguousarray(weights.reshape(-1, GROUP).T)
     if bits < 8:
@@ -41,6 +40,12 @@ def pack_floats(weights: Floats, layout: Layout) -> Bytes:
     columns /= np.where(scales == 0, 1, scales.astype(np.float32))
     np.rint(columns, out=columns)
     return _int8_blocks(columns, scales, depth)
+
+
+def pack_bf16(weights: NDArray[Any]) -> Bytes:
+    pairs = np.ascontiguousarray(weights, ml_dtypes.bfloat16).view(np.uint32)
+    panels = pairs.reshape(-1, GROUP, pairs.shape[1])
+    return np.ascontiguousarray(panels.swapaxes(1, 2)).view(np.uint8).ravel()
 
 
 def pack_quantized(rows: Quantized, layout: Layout) -> Bytes:

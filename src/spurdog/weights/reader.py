@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -53,6 +53,8 @@ class TensorReader(Protocol):
 
     def read(self, tensor: Tensor, rows: slice = ...) -> Floats: ...
 
+    def read_bf16(self, tensor: Tensor, rows: slice) -> NDArray[Any] | None: ...
+
     def stored_layout(self, tensor: Tensor) -> Layout | None: ...
 
     def read_quantized(self, tensor: Tensor, rows: slice) -> Quantized: ...
@@ -90,6 +92,10 @@ class WeightReader(ABC):
             return np.ascontiguousarray(whole.T[first : first + rows.stop - rows.start])
         values = self._floats(tensor, slice(*rows.indices(tensor.shape[0])))
         return place.source.convert(values) if place.source.convert else values
+
+    def read_bf16(self, tensor: Tensor, rows: slice) -> NDArray[Any] | None:
+        """A matrix's rows, if they are stored as bf16 and need no change. It is much quicker than `read`."""
+        return None
 
     def stored_layout(self, tensor: Tensor) -> Layout | None:
         """The layout that `read_quantized` can fill without loss, if there is one."""
@@ -134,8 +140,9 @@ class WeightReader(ABC):
             return len(tensor.shape) > 1 and bool(place.source.transposed)
         return self._stored(place.names[0]).shape[-1:] != tensor.shape[-1:]
 
-    def _check_shapes(self) -> None:
-        for tensor, place in self._places.items():
+    def _check_shapes(self, tensors: Iterable[Tensor] | None = None) -> None:
+        for tensor in self._places if tensors is None else tensors:
+            place = self._places[tensor]
             expected, is_transposed = self._stored_shape(tensor), self._is_transposed(tensor)
             for name in place.names:
                 shape = self._stored(name).shape

@@ -2,6 +2,8 @@
 
 import json
 import math
+import mmap
+import os
 import struct
 import zipfile
 from collections.abc import Callable
@@ -105,8 +107,19 @@ def _safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def _read_array(path: Path, start: int, shape: tuple[int, ...], dtype: str, index: Index) -> NDArray[Any]:
-    mapped = np.memmap(path, np.uint8, "r", start, (math.prod(shape) * np.dtype(dtype).itemsize,))
-    return np.array(np.ndarray(shape, dtype, mapped)[index])
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size >= start + size:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            whole: Any = np.ndarray(shape, dtype, mapped, start)
+            if not (view := whole[(*index, ...)]).flags.c_contiguous:
+                return np.array(view)
+            # Reading is quicker than the mapping, and safe if a trainer overwrites the file meanwhile.
+            file.seek(start + view.ctypes.data - whole.ctypes.data)
+            values = np.empty(view.nbytes, np.uint8)
+            if file.readinto(values.data) == view.nbytes:
+                return values.view(dtype).reshape(view.shape)
+    raise ModelError(f"{path} was cut short while it was being read. Let its writer finish first.")
 
 
 def _pytorch(path: Path) -> dict[str, StoredTensor]:

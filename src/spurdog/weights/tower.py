@@ -49,6 +49,9 @@ class TowerReader:
             raise ModelError(f"Its {tensor.name} holds NaN or infinity.")
         return values
 
+    def read_bf16(self, tensor: Tensor, rows: slice) -> None:
+        return None
+
     def stored_layout(self, tensor: Tensor) -> None:
         return None
 
