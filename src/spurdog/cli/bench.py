@@ -150,9 +150,16 @@ def _hardware_notes(
     """Adds the machine's limits and the profile to `report`, and gives them as text."""
     from spurdog.api import limits as probes
     from spurdog.bench.load import table
+    from spurdog.compiler.installed import require_compiler
 
     if not bundle or info.device != "local-task":
         return ["Limits and profiles are measured only on the CPU."]
+    try:
+        require_compiler("Measuring this machine's limits needs a program to be compiled")
+    except spurdog.ModelError as error:
+        if profile:
+            raise
+        return [str(error)]
     say("Measuring this machine's limits...")
     limits, rows = probes.measure_limits(bundle, info.threads), report["sweep"]
     report["limits"], lines = asdict(limits), [["Clients", "Prompts, of the limit", "Gaps, of the limit"]]

@@ -17,20 +17,37 @@ from spurdog.core.errors import ConfigError
     required=True,
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="The folder to make.",
+    help="The folder to make. For an export, it may be a .vmfb.",
 )
 @weights_option
 @device_option
 @target_option
+@click.option("--enable-lora", is_flag=True, help="Adds the program that takes LoRA adapters.")
+@click.option(
+    "--kv-cache-dtype", type=click.Choice(["auto", "int8"]), help="Adds the program for that KV cache."
+)
 def compile_model(
-    model: str, output: Path, weights: str | None, device: str | None, target: str | None
+    model: str,
+    output: Path,
+    weights: str | None,
+    device: str | None,
+    target: str | None,
+    enable_lora: bool,
+    kv_cache_dtype: str | None,
 ) -> None:
-    """Compile MODEL to a bundle folder, which can be served offline."""
+    """Compile MODEL to a bundle folder, or a sharktank .mlir to a VMFB. Serving those needs no compiler."""
     from spurdog.compiler.targets import gpu_target, target_named
     from spurdog.runtime.devices.discovery import CPU, choose_gpu, open_driver, parse_device
+    from spurdog.store.exports import is_mlir
     from spurdog.store.prepare import export
 
     driver, number = parse_device(device or CPU)
+    if is_mlir(source := Path(model).expanduser()):
+        if driver != CPU or weights or enable_lora or kv_cache_dtype == "int8":
+            raise click.UsageError(
+                "An export has its own weights and cache, and runs on the CPU. Give only -o and --target."
+            )
+        return _compile_export(source, output, target)
     if driver == CPU:
         chosen = None if target is None else target_named(target, to_run=False)
     else:
@@ -46,5 +63,15 @@ def compile_model(
                 if target is None:
                     say("With no GPU here, the program will be portable. For a faster one, give --target.")
         chosen = gpu_target(driver, target, found)
-    export(model, output, weights, chosen)
+    export(model, output, weights, chosen, kv_cache_dtype=kv_cache_dtype or "auto", lora=enable_lora)
     say(f"Wrote the bundle to {output}")
+
+
+def _compile_export(source: Path, output: Path, target: str | None) -> None:
+    from spurdog.compiler.targets import target_named
+    from spurdog.core.bundle import PROGRAM
+    from spurdog.store.exports import compile_export
+
+    vmfb = output if output.suffix == ".vmfb" else output / PROGRAM
+    compile_export(source, vmfb, None if target is None else target_named(target, to_run=False))
+    say(f"Wrote {vmfb}. Serve it with --vmfb, --model_config, --tokenizer_json and --parameters.")

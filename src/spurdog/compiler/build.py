@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from spurdog.compiler.forward import forward
+from spurdog.compiler.installed import require_compiler
 from spurdog.compiler.source import ModuleSource
 from spurdog.compiler.targets import Target
 from spurdog.core.bundle import ProgramInterface
@@ -33,7 +34,8 @@ def compile_source(source: ModuleSource, target: Target) -> bytes:
 
 
 def _run_compiler(mlir: str, target: Target, *phases: str) -> bytes:
-    from iree.compiler import tools  # Only a build needs it.
+    require_compiler("This needs a program to be compiled")
+    from iree.compiler import tools
 
     flags = [
         f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",

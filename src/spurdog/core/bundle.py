@@ -1,14 +1,21 @@
 """A compiled model and its manifest, which is all that the compiler and the runtime share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from spurdog.core.layouts import PackedModel
 
 MANIFEST, PROGRAM, WEIGHTS = "manifest.json", "program.vmfb", "weights.irpa"
 VISION, IMAGE_PROCESSOR = "vision", "preprocessor_config.json"
 """The folder of a model's vision tower, which is a bundle too, and the file with its preprocessing."""
+MORE_PROGRAMS = "programs"
+"""The folder of a bundle's other programs, each in a folder with its own manifest."""
+INTERFACE_VERSION = 1
+"""Raise it when the runtime can no longer call the programs of an earlier release, or those were wrong."""
 PARAMETER_SCOPE = "model"
 MAX_WORKERS = 64
 """The most threads that a program can share its work among. It is IREE's limit too."""
@@ -113,6 +120,10 @@ class Program:
     cpu_features: tuple[str, ...]
     iree_version: str
     interface: ProgramInterface
+    model_key: str = ""
+    """Changes with the spec, the layouts, the KV cache's type and `INTERFACE_VERSION`."""
+    machine: str = ""
+    """A CPU's architecture."""
     record_checksum: str = ""
     """Of the fields above. The kernels check no bounds, so a wrong size in `interface` would crash them."""
 
@@ -129,3 +140,14 @@ class Bundle:
     """The folder with the tokenizer, the chat template and the generation defaults."""
     vision: "Bundle | None" = None
     """Its `text` has only `IMAGE_PROCESSOR`."""
+    updated: NDArray[np.uint8] | None = field(default=None, compare=False)
+    """After an update, the archive in memory that takes the place of `weights`."""
+
+    def read_weights(self, start: int, size: int) -> NDArray[np.uint8]:
+        """A copy of part of the archive."""
+        if self.updated is not None:
+            return self.updated[start : start + size].copy()
+        data = np.fromfile(self.weights, np.uint8, size, offset=start)
+        if len(data) < size:
+            raise OSError("the file ends early")
+        return data

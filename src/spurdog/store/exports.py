@@ -3,17 +3,19 @@
 import hashlib
 import platform
 import re
+import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from spurdog.compiler.targets import host_target, missing_features
+from spurdog.compiler.installed import require_compiler
+from spurdog.compiler.targets import Target, host_target, missing_features
 from spurdog.core.bundle import PROGRAM
 from spurdog.core.errors import ModelError
 from spurdog.core.export import USE_MLIR, Export, ExportConfig
 from spurdog.core.progress import progress
 from spurdog.store import cache
-from spurdog.store.vmfb import Needs
+from spurdog.store.vmfb import Needs, record_most_pages
 
 # It halves the work of a matmul, but IREE leaves it off and can't apply it to every program.
 _TILED = ("--iree-opt-data-tiling",)
@@ -21,16 +23,29 @@ _PAGE_TABLE_WIDTH = re.compile(rb'torch\.symbolic_int "\w+" \{min_val = 2, max_v
 _ARCHITECTURES = {"amd64": "x86_64", "aarch64": "arm_64", "arm64": "arm_64", "riscv64": "riscv_64"}
 
 
+def is_mlir(path: Path) -> bool:
+    return path.suffix in (".mlir", ".mlirbc")
+
+
 def prepare_export(source: Path, config: ExportConfig) -> Export:
-    vmfb, most_pages = source, config.most_pages
-    if source.suffix in (".mlir", ".mlirbc"):
-        mlir = source.read_bytes()
-        vmfb = _compiled(source, hashlib.sha256(mlir).hexdigest())
-        # The kernels assume this bound. A sliding window makes it lower than the config suggests.
-        most_pages = min(most_pages, max(map(int, _PAGE_TABLE_WIDTH.findall(mlir)), default=most_pages))
+    vmfb = _compiled(source, host_target()) if is_mlir(source) else source
     needs = Needs.of(vmfb)
     _check_machine(source, needs)
+    most_pages = min(config.most_pages, needs.most_pages or config.most_pages)
     return Export(source, vmfb, config, needs.parameter_bytes, most_pages)
+
+
+def compile_export(source: Path, out: Path, target: Target | None) -> None:
+    """Writes the VMFB to `out`, which must be new."""
+    if out.exists():
+        raise ModelError(f"{out} exists. Remove it, or choose another name.")
+    vmfb, partial = _compiled(source, target or host_target()), out.with_name(f".{out.name}.partial")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        shutil.copyfile(vmfb, partial)
+        partial.rename(out)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _check_machine(source: Path, needs: Needs) -> None:
@@ -46,13 +61,15 @@ def _check_machine(source: Path, needs: Needs) -> None:
         raise ModelError(f"{source} needs {', '.join(missing)}, which this CPU lacks. {USE_MLIR}")
 
 
-def _compiled(source: Path, digest: str) -> Path:
-    target = host_target()
-    flags = target.compiler_flags
-    key = cache.key_of(digest, flags, _TILED, platform.machine(), metadata.version("iree-base-runtime"))
+def _compiled(source: Path, target: Target) -> Path:
+    mlir, flags = source.read_bytes(), target.compiler_flags
+    # The kernels assume this bound. A sliding window makes it lower than the config suggests.
+    most_pages = max(map(int, _PAGE_TABLE_WIDTH.findall(mlir)), default=0)
+    versions = platform.machine(), metadata.version("iree-base-runtime")
+    key = cache.key_of(hashlib.sha256(mlir).hexdigest(), flags, _TILED, *versions, most_pages)
 
     def build(folder: Path) -> None:
-        from iree.compiler.tools.binaries import find_tool  # Only a build needs it.
+        from iree.compiler.tools.binaries import find_tool
 
         command = [find_tool("iree-compile"), str(source.absolute()), *flags, "-o", str(folder / PROGRAM)]
         with progress(f"Compiling {source} for {target.name}, which can take minutes"):
@@ -64,11 +81,16 @@ def _compiled(source: Path, digest: str) -> Path:
         if done.returncode:
             cause = done.stderr.strip().partition("\n")[0][:300] or f"exit status {done.returncode}"
             raise ModelError(
-                f"IREE could not compile {source} for this CPU: {cause}. "
+                f"IREE could not compile {source} for {target.name}: {cause}. "
                 "Export it again without kernels for a GPU, or serve the checkpoint itself."
             )
+        record_most_pages(folder / PROGRAM, most_pages)
 
-    return cache.ensure(cache.root() / "exports" / key, _is_whole, build) / PROGRAM
+    entry = cache.root() / "exports" / key
+    if not _is_whole(entry):
+        require_compiler(f"{source} must be compiled")
+        cache.ensure(entry, _is_whole, build)
+    return entry / PROGRAM
 
 
 def _is_whole(folder: Path) -> bool:

@@ -5,18 +5,21 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
+from spurdog.compiler.installed import require_compiler
 from spurdog.compiler.targets import Target, host_targets, target_named
-from spurdog.core.bundle import IMAGE_PROCESSOR, MANIFEST, PROGRAM, VISION, WEIGHTS, Bundle
+from spurdog.core.bundle import IMAGE_PROCESSOR, MANIFEST, MORE_PROGRAMS, PROGRAM, VISION, WEIGHTS, Bundle
 from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.layouts import PackedModel, check_weight_format
 from spurdog.store import cache, importing
 from spurdog.store.importing import LoadOptions
 from spurdog.store.inventory import hub_id
 from spurdog.store.manifest import Manifest, read_manifest, read_whole, write_manifest
-from spurdog.store.programs import program_for
+from spurdog.store.programs import has_programs, program_for, write_program
 from spurdog.store.towers import read_tower
 from spurdog.weights.files import copy_text_files
 
@@ -32,11 +35,13 @@ def prepare(
     kv_cache_dtype: str = "auto",
     lora: bool = False,
     images: bool = True,
+    runnable: Collection[str] = (),
 ) -> Bundle:
     """Downloads, packs and compiles whatever isn't cached. A user's own folder is never written to.
 
     Weights of more than `memory` bytes are refused as soon as their size is known. `lora` and `images`
-    say what the program must take, the latter if the model has a vision tower.
+    say what the program must take, the latter if the model has a vision tower. Without the compiler, a
+    bundle's program for one of the `runnable` targets will do.
     """
     if weights is not None:
         check_weight_format(weights)
@@ -57,34 +62,51 @@ def prepare(
         spec = spec.with_images(tower.spec.projector.inputs)
         # Its keys and values last only for one layer, so fewer bits would save nothing.
         own = target_named(target.name, to_run=False) if target.kernel_set else target
-        vision = _bundle(tower, own, folder / VISION)
-    return replace(_bundle(replace(manifest.model, spec=spec), target, folder), vision=vision)
+        vision = _bundle(tower, own, folder / VISION, runnable)
+    return replace(_bundle(replace(manifest.model, spec=spec), target, folder, runnable), vision=vision)
 
 
-def _bundle(model: PackedModel, target: Target, folder: Path) -> Bundle:
-    return Bundle(model, *program_for(model, target, folder), folder / WEIGHTS, folder)
+def _bundle(model: PackedModel, target: Target, folder: Path, runnable: Collection[str]) -> Bundle:
+    return Bundle(model, *program_for(model, target, folder, runnable), folder / WEIGHTS, folder)
 
 
 def prepare_mtp(bundle: Bundle) -> Bundle:
     """The layer for multi-token prediction of a bundle that is ready for the CPU. They share a file."""
     model = bundle.model.mtp
     assert model
-    program, vmfb = program_for(model, target_named(bundle.program.target, to_run=True), bundle.text)
+    program, vmfb = program_for(model, target_named(bundle.program.target, to_run=False), bundle.text)
     return replace(bundle, model=model, program=program, vmfb=vmfb)
 
 
-def export(model: str | Path, out: Path, weights: str | None = None, target: Target | None = None) -> Bundle:
-    """Writes a bundle that stands alone into `out`, which must be new or empty."""
+def export(
+    model: str | Path,
+    out: Path,
+    weights: str | None = None,
+    target: Target | None = None,
+    *,
+    kv_cache_dtype: str = "auto",
+    lora: bool = False,
+) -> Bundle:
+    """Writes a bundle that stands alone into `out`, which must be new or empty.
+
+    It can be served without the compiler, with or without that `kv_cache_dtype` and `lora`.
+    """
     out = out.resolve()
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
-        bundle = prepare(model, weights, target)
+        settings = product(dict.fromkeys([kv_cache_dtype, "auto"]), dict.fromkeys([lora, False]))
+        *others, bundle = [prepare(model, weights, target, kv_cache_dtype=a, lora=b) for a, b in settings]
+        others += [prepare_mtp(each) for each in (*others, bundle) if each.program.interface.hidden_words]
         with cache.staged(out, out.with_name(f".{out.name}.{os.getpid()}.partial")) as folder:
             if bundle.vision:
                 (folder / VISION).mkdir()
                 shutil.copyfile(bundle.vision.text / IMAGE_PROCESSOR, folder / VISION / IMAGE_PROCESSOR)
                 _copy(bundle.vision, folder / VISION)
+            for other in others:
+                (home := folder / MORE_PROGRAMS / other.program.key).mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(other.vmfb, home / PROGRAM)
+                write_program(home, other.program)
             copy_text_files(bundle.text, folder)
             _copy(bundle, folder, pinned_target=target.name if target else None)
     except OSError as error:
@@ -126,6 +148,8 @@ def packed_folder(model: str | Path, options: LoadOptions) -> Path:
     try:
         if (path / WEIGHTS).is_file() or ((path / MANIFEST).is_file() and (path / PROGRAM).is_file()):
             return path
+        if not has_programs():  # Said before any download.
+            require_compiler(f"{model} is not a bundle, so it must be compiled")
         if model and path.is_dir():
             return importing.from_folder(path, options)
         if path.is_file():

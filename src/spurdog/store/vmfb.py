@@ -15,6 +15,7 @@ _RODATA_SEGMENTS, _EMBEDDED_DATA = 9, 2
 _DEVICE = re.compile(rb'not found or unavailable: .{0,1000}?#hal\.device\.target<"([^"]{1,99})"')
 _FORMAT = re.compile(rb'#hal\.executable\.target<"llvm-cpu", "([^"]{1,99})"')
 _FEATURES = re.compile(rb'cpu_features = "([^"]*)"')
+_MOST_PAGES = re.compile(rb"most_pages=(\d{1,9})")
 _LONGEST_NAME = 1024
 _KEY, _SPAN = struct.Struct("<2I"), struct.Struct("<3Q")
 
@@ -26,11 +27,13 @@ class Needs:
     """Of its CPU code, such as "embedded-elf-x86_64"."""
     cpu_features: frozenset[str]
     parameter_bytes: dict[str, int]
+    most_pages: int
+    """Of a page table, if spurdog compiled it and found a bound. Otherwise 0."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
         try:
-            module = _flatbuffer(path)
+            module, comment = _read(path)
             constants = _constants(module)
         except (
             zipfile.BadZipFile,
@@ -51,14 +54,24 @@ class Needs:
             formats=frozenset(name.decode("latin-1") for name in _FORMAT.findall(module)),
             cpu_features=frozenset(set.intersection(*variants) if variants else ()),
             parameter_bytes=_parameter_bytes(constants),
+            most_pages=int(found[1]) if (found := _MOST_PAGES.fullmatch(comment)) else 0,
         )
 
 
-def _flatbuffer(path: Path) -> bytes:
+def record_most_pages(path: Path, count: int) -> None:
+    """A VMFB is a ZIP archive, whose comment IREE doesn't read."""
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = b"most_pages=%d" % count
+
+
+def _read(path: Path) -> tuple[bytes, bytes]:
+    """The module's FlatBuffer, and the archive's comment."""
     with path.open("rb") as file:
         start = file.read(12)
         if start[8:] == b"IREE":
-            return start[4:] + file.read(min(int.from_bytes(start[:4], "little") - 8, path.stat().st_size))
+            return start[4:] + file.read(
+                min(int.from_bytes(start[:4], "little") - 8, path.stat().st_size)
+            ), b""
     with zipfile.ZipFile(path) as archive:
         stored = sum(each.file_size for each in archive.filelist if each.compress_type == zipfile.ZIP_STORED)
         if any(each.compress_type for each in archive.filelist) or stored > path.stat().st_size:
@@ -66,7 +79,7 @@ def _flatbuffer(path: Path) -> bytes:
         # Damaged machine code would crash the process.
         if damaged := archive.testzip():
             raise ValueError(f"{damaged} fails its checksum")
-        return archive.read("module.fb")[4:]
+        return archive.read("module.fb")[4:], archive.comment
 
 
 def _constants(module: bytes) -> list[bytes]:
