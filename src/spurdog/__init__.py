@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         RequestError,
         SpurdogError,
     )
+    from spurdog.core.fingerprint import Fingerprint
     from spurdog.core.options import ChatOptions, Options
     from spurdog.core.outputs import (
         GenerationOutput,
@@ -50,6 +51,7 @@ __all__ = [
     "ConfigError",
     "EngineError",
     "Fiber",
+    "Fingerprint",
     "GenerationHandle",
     "GenerationOutput",
     "GenerationResult",
@@ -80,6 +82,7 @@ _HOMES = {
     "api.llm": ("LLM",),
     "api.text_stream": ("TextStream",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "core.fingerprint": ("Fingerprint",),
     "core.options": ("ChatOptions", "Options"),
     "core.outputs": (
         "GenerationOutput",

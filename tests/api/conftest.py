@@ -25,6 +25,10 @@ class Gate:
     def open(self):
         self.allow(float("inf"))
 
+    def shut(self):
+        with self._changed:
+            self._allowed = 0
+
     def wait_until_held(self):
         """Returns once the allowed steps are done and the next one has been planned."""
         with self._changed:

@@ -36,6 +36,11 @@ BAD = {
     "repeat_last_n": [-2, 0.5],
     "skip_special_tokens": [0, "no"],
     "truncate_prompt_tokens": [0, -2, True],
+    "include_eos": [1],
+    "include_stop_str_in_output": ["yes"],
+    "allowed_token_ids": [[], 3, [-1], ["1"], range(2**19 + 1)],
+    "bad_words": ["one", [""], [1], ["x" * 129], ["x"] * 4097],
+    "logprobs_mode": ["processed", 1, []],
     "n": [0, 129],
     "num_beams": [0, 65],
 }

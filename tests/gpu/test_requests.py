@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from checkpoints import TINY, write_checkpoint
+from checkpoints import TINY, random_tensors, write_checkpoint
 from families import write_family
 from gpus import cases, on_gpu
 from server.harness import wait_until
@@ -117,3 +117,14 @@ def test_pages_from_disk_give_the_same_bits(folder, tmp_path):
         with on_gpu(folder, weights="bf16", kv_cache_dir=tmp_path) as llm:
             results.append(llm.generate(BYTES[:20], **SEEDED | {"max_tokens": 2}))
     assert bits(results[0]) == bits(results[1]) and results[1].usage.cached_tokens == 16
+
+
+def test_updated_weights_give_a_fresh_loads_bits(folder, tmp_path):
+    tensors = {name: -values for name, values in random_tensors(SMALL).items()}
+    options = SEEDED | {"max_tokens": 2, "logprobs_mode": "processed_logprobs"}
+    with on_gpu(write_checkpoint(tmp_path, SMALL, tensors=tensors), weights="bf16") as fresh:
+        expected = bits(fresh.generate(BYTES[:17], **options))
+    with on_gpu(folder, weights="bf16") as llm:
+        before = bits(llm.generate(BYTES[:17], **options))
+        llm.update_weights(tensors)
+        assert bits(llm.generate(BYTES[:17], **options)) == expected != before

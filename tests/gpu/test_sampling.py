@@ -74,6 +74,7 @@ def test_greedy_choices_scores_and_top_logprobs_are_the_hosts(sample):
         expected = answer(request, sample.logits)
         assert found.token == expected.token and found.logprob == pytest.approx(expected.logprob, abs=1e-4)
         np.testing.assert_allclose(found.top, expected.top, atol=1e-4)
+        assert found.rank == expected.rank
     [scored] = sample([replace(GREEDY, scored_tokens=(8000, 3))])
     assert scored.pooled.vector.tolist() == sample.logits[[8000, 3]].tolist()
 
@@ -95,6 +96,31 @@ def test_truncating_gives_the_token_that_a_mask_of_the_same_set_gives(sample, li
     mask = adjustment(allowed=kept_tokens(sample.logits, replace(plain[0], **limits)))
     truncated = sample([replace(each, **limits) for each in plain])
     assert truncated == sample([replace(each, adjustment=mask) for each in plain]) != sample(plain)
+
+
+def test_each_logprobs_mode_gives_the_hosts_values_and_changes_no_token(sample):
+    plain, masked = replace(GREEDY, temperature=0.7, top_logprobs=4), adjustment(allowed=[3, 4100, 8200])
+    requests = [
+        replace(plain, logprobs_mode="processed_logprobs", **each)
+        for each in (
+            {},
+            {"top_p": 0.4},
+            {"top_k": 30, "top_p": 0.8, "min_p": 0.1},
+            {"min_p": 0.5},
+            {"top_k": 1},
+            {"adjustment": masked},
+            {"temperature": 0, "adjustment": adjustment(biases={7: 5.0})},
+        )
+    ]
+    requests += [replace(plain, logprobs_mode=mode, top_k=2) for mode in ("raw_logits", "processed_logits")]
+    answers = sample(
+        [*requests, *(replace(each, logprobs_mode="raw_logprobs", top_logprobs=0) for each in requests)]
+    )
+    for request, found, raw in zip(requests, answers, answers[len(requests) :], strict=False):
+        expected = answer(request, sample.logits, drawn=found.token)
+        assert found.token == raw.token and found.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        possible = [[pair for pair in each.top if pair[1] > -np.inf] for each in (found, expected)]
+        np.testing.assert_allclose(*possible, atol=1e-4)
 
 
 def test_each_part_of_the_key_changes_the_draw(sample):

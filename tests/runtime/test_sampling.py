@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ def plain_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """By a full sort, in f64."""
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     ranked = softmax(logits[order] / temperature)
-    ranked = ranked * (ranked.cumsum() - ranked < top_p) * (ranked >= min_p * ranked[0])
+    ranked = ranked * ((ranked.cumsum() - ranked < top_p) | (top_p == 1)) * (ranked >= min_p * ranked[0])
     probabilities = np.zeros(len(logits))
     probabilities[order] = ranked / ranked.sum()
     return probabilities
@@ -118,3 +119,33 @@ def test_a_row_that_is_not_finite_is_flagged(value):
 def test_padding_is_never_among_a_scored_tokens_alternatives():
     logits = np.arange(10, dtype=np.float32)
     assert [token for token, _ in answer(ScoringSpec(0, 2, 8), logits).top] == [7, 6]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_processed_logprobs_are_those_of_the_plain_distribution_and_change_no_token(seed):
+    rng, logits = np.random.default_rng(seed), row(1100, seed)
+    settings = {
+        "temperature": rng.choice([0.05, 0.7, 1, 2.5]).item(),
+        "top_k": rng.choice([0, 0, 1, 7, 300, 5000]).item(),
+        "top_p": rng.choice([1, 1, 0.3, 0.9, 1e-9]).item(),
+        "min_p": rng.choice([0, 0, 0.02, 1]).item(),
+    }
+    spec = SamplingSpec((seed, 0, 0), 1090, top_logprobs=20, **settings)
+    expected = plain_distribution(logits[:1090], **settings)
+    found, scaled, raw = (
+        answer(replace(spec, logprobs_mode=mode), logits)
+        for mode in ("processed_logprobs", "processed_logits", "raw_logits")
+    )
+    assert found.token == scaled.token == raw.token == answer(spec, logits).token
+    for token, logprob in [(found.token, found.logprob), *found.top]:
+        assert math.exp(logprob) == pytest.approx(expected[token], rel=1e-4, abs=1e-30)
+    for token, logit in [(scaled.token, scaled.logprob), *scaled.top]:
+        kept = logits[token] / settings["temperature"] if expected[token] else -math.inf
+        assert logit == pytest.approx(kept, abs=1e-4)
+    assert all(logit == logits[token] for token, logit in [(raw.token, raw.logprob), *raw.top])
+
+
+def test_a_scored_tokens_rank_counts_the_likelier_ones_but_no_padding():
+    logits = row(1100)
+    order = np.argsort(-logits[:1000]).tolist()
+    assert [answer(ScoringSpec(order[n], 0, 1000), logits).rank for n in (0, 5, 999)] == [1, 6, 1000]

@@ -15,6 +15,8 @@ from spurdog.api.prompts import Messages, checked_ids
 from spurdog.api.requests import Request, chat_ids
 from spurdog.core.config import EngineConfig
 from spurdog.core.errors import ClosedError, ConfigError, RequestError
+from spurdog.core.fingerprint import Fingerprint, with_adapter
+from spurdog.core.lora import Adapter
 from spurdog.core.options import TemplateOptions
 from spurdog.core.outputs import ModelDetails, ModelInfo, Stats, Task
 from spurdog.engine.loop import Engine
@@ -38,6 +40,7 @@ class LoadedModel:
         self._engine, self._processor, self._info = started.engine, started.processor, started.info
         self._own_manager, self._bundle, self._pooling = started.own_manager, started.bundle, started.pooling
         self._loras, self._images, self._details = started.loras, started.images, started.details
+        self._updater = started.updater
         self._default_lora: str | None = None
         weakref.finalize(self, _release_later, started.worker, self._engine, self._own_manager)
 
@@ -63,7 +66,24 @@ class LoadedModel:
 
     @property
     def details(self) -> ModelDetails:
-        return replace(self._details, name=self.name)
+        fingerprint, modified = self.fingerprint, self._updater and self._updater.updated_at
+        return replace(
+            self._details,
+            name=self.name,
+            digest=fingerprint.weights,
+            modified=modified or self._details.modified,
+            fingerprint=fingerprint,
+        )
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """All that decides the bits of a request that is submitted now."""
+        return with_adapter(self._engine.fingerprint, self._adapter(None))
+
+    @property
+    def tokenizer_info(self) -> Mapping[str, str | None]:
+        """The special tokens, by names such as `eos_token`, and the `chat_template`."""
+        return MappingProxyType(self._processor.info)
 
     @property
     def sampling_defaults(self) -> Mapping[str, Any]:
@@ -126,6 +146,10 @@ class LoadedModel:
         alias._default_lora = name
         return alias
 
+    def _adapter(self, lora: object) -> Adapter | None:
+        lora = self._default_lora if lora is None else lora
+        return self._loras.default if lora is None else self._loras.get(lora)
+
     def _check_task(self, task: Task) -> None:
         if self._engine.closed:
             self._engine.check()  # Before the tokenizer is read again for nothing.
@@ -138,7 +162,6 @@ class LoadedModel:
             )
 
     def _submit(self, request: Request, *, bounded: bool = True) -> GenerationHandle:
-        lora = self._default_lora if request.lora is None else request.lora
         stream = self._engine.submit(
             request.prompts,
             request.params,
@@ -146,7 +169,7 @@ class LoadedModel:
             param=request.param,
             bounded=bounded,
             is_list=request.many and request.param == "prompt",
-            adapter=self._loras.default if lora is None else self._loras.get(lora),
+            adapter=self._adapter(request.lora),
             images=request.images,
         )
         return GenerationHandle(stream, self)
@@ -165,6 +188,8 @@ class LoadedModel:
         self._engine.close()
         self._engine.join()
         self._processor.release()
+        if self._updater:
+            self._updater.close()
         if self._own_manager:
             self._own_manager.shutdown()
 

@@ -1,11 +1,10 @@
-"""What is known of a model without loading it, and the fingerprint of what a loaded one computes."""
+"""What is known of a model without loading it."""
 
 import hashlib
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 
 from spurdog.core.bundle import MANIFEST, VISION, WEIGHTS, Bundle
@@ -14,9 +13,8 @@ from spurdog.core.layouts import PackedModel
 from spurdog.core.outputs import ModelDetails, Task
 from spurdog.core.pooling import read_pooling_config
 from spurdog.core.spec import ModelSpec
-from spurdog.store import cache, checksums
+from spurdog.store import checksums
 from spurdog.store.manifest import read_whole
-from spurdog.store.sources import source_digest
 from spurdog.text.fim import has_fim_tokens
 from spurdog.text.processor import TextProcessor
 from spurdog.text.tokenizer.settings import read_settings
@@ -54,13 +52,6 @@ def export_details(name: str, files: Sequence[Path], size: int, processor: TextP
     return _with_text(details, processor)
 
 
-def fingerprint(bundle: Bundle, *settings: object) -> str:
-    """It changes whenever a key, a value or a logit might."""
-    package = resources.files("spurdog")
-    parts = [(each.program.key, _digest(each.text)) for each in (bundle, bundle.vision) if each]
-    return cache.key_of(parts, source_digest(package / "runtime", package / "images"), *settings)
-
-
 def _with_text(details: ModelDetails, processor: TextProcessor) -> ModelDetails:
     return replace(
         details,
@@ -82,13 +73,13 @@ def _of_weights(name: str, folder: Path, model: PackedModel) -> ModelDetails:
         family=str(read_optional_object(folder / "config.json").get("model_type", "unknown")),
         parameters=sum(math.prod(tensor.shape) for tensor in spec.tensors),
         hidden_size=spec.hidden_size,
-        digest=_digest(folder),
+        digest=weights_digest(folder),
         modified=files[0].st_mtime,
         takes_images=len(files) > 1,
     )
 
 
-def _digest(folder: Path) -> str:
+def weights_digest(folder: Path) -> str:
     return str(checksums.recorded(read_object(folder / MANIFEST)).get(WEIGHTS) or _stamp([folder / WEIGHTS]))
 
 

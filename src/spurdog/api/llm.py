@@ -10,13 +10,15 @@ from spurdog.api.generating import Generating
 from spurdog.api.images import ImageConfig
 from spurdog.api.loras import find_all
 from spurdog.api.models import open_bundle, open_export, with_draft, with_loras
+from spurdog.api.updating import Updating
 from spurdog.core.config import EngineConfig
 from spurdog.core.errors import ConfigError
+from spurdog.core.options import LogprobsMode
 from spurdog.runtime.devices.discovery import CPU, parse_device
 from spurdog.runtime.manager import SystemManager
 
 
-class LLM(Generating, Embedding):
+class LLM(Generating, Embedding, Updating):
     """A model and the engine that serves it. Any thread or task may call it, and their requests are batched.
 
     Args:
@@ -52,6 +54,8 @@ class LLM(Generating, Embedding):
         kv_cache_dir: A folder that keeps the prefix cache, so that it outlives this model.
         kv_cache_dir_size: The most that the folder may hold, in GiB. The default is 16.
         override_generation_config: Defaults for sampling options, which win over the model's own.
+        include_eos: The default for that option, which keeps the token that ends a reply in its ids.
+        logprobs_mode: The default for that option. "processed_logprobs" follow temperature and truncation.
     """
 
     def __init__(
@@ -84,6 +88,8 @@ class LLM(Generating, Embedding):
         kv_cache_dir: str | Path | None = None,
         kv_cache_dir_size: float | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
+        include_eos: bool = False,
+        logprobs_mode: LogprobsMode | None = None,
     ) -> None:
         engine_config = EngineConfig.from_arguments(locals())
         if kv_cache_dtype not in (None, "auto", "int8"):
@@ -136,6 +142,8 @@ class LLM(Generating, Embedding):
         max_num_batched_tokens: int | None = None,
         max_num_seqs: int | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
+        include_eos: bool = False,
+        logprobs_mode: LogprobsMode | None = None,
     ) -> Self:
         """Loads a sharktank export. The arguments from `device` on are `LLM`'s. It runs only on the CPU.
 

@@ -4,18 +4,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from spurdog.api.details import fingerprint
+from spurdog.api.fingerprints import fingerprint_of
 from spurdog.api.loras import Loras
 from spurdog.api.models import Model, with_mtp
 from spurdog.api.pooling import PoolingRequests
 from spurdog.api.sizing import PoolSizer, choose_context
+from spurdog.api.updater import WeightUpdater
 from spurdog.core.bundle import Bundle
 from spurdog.core.config import DEFAULT_KV_CACHE_DIR_GIB, DEFAULT_MAX_QUEUE, EngineConfig, TensorCoreConfig
 from spurdog.core.errors import ConfigError
 from spurdog.core.outputs import ModelDetails, ModelInfo, device_label
-from spurdog.core.step import Executor, KvCacheGroup
+from spurdog.core.step import Executor, KvCacheGroup, WeightHolder
 from spurdog.engine.loop import Engine
 from spurdog.engine.speculative.draft_model import DRAFT_STATE_SLOTS
 from spurdog.engine.speculative.speculator import Speculator
@@ -48,6 +49,7 @@ class Started(NamedTuple):
     pooling: PoolingRequests | None
     loras: Loras
     images: "ImageSupport | None"
+    updater: WeightUpdater | None
 
 
 def start(
@@ -108,7 +110,8 @@ def start(
 
         worker = manager._model_fiber().worker
         executor = model.executor(config, sizer.groups(pages), context, sizer.state_slots(pages))
-        vision = model.bundle and model.bundle.vision
+        tower = VisionTower(model.bundle.vision, device) if model.bundle and model.bundle.vision else None
+        speculator = _speculator(model, executor, device, config)
         saves_memory = device.allocates_lazily and not config.sizes_the_pool and not folder
         engine = Engine(
             executor,
@@ -118,11 +121,18 @@ def start(
             config.step_timeout or model.step_timeout,
             prefix_caching=config.prefix_caching,
             max_idle_tokens=FIRST_PREFIX_TOKENS if saves_memory else None,
-            speculator=_speculator(model, executor, device, config),
-            image_encoder=VisionTower(vision, device) if vision else None,
-            page_store=_page_store(folder, model, executor, device, context) if folder else None,
+            speculator=speculator,
+            image_encoder=tower,
+            page_store=_page_store(folder, model, executor) if folder else None,
+            fingerprint=fingerprint_of(model, device, context),
         )
         undo.callback(engine.close)
+        updater = None
+        if model.bundle:
+            # A layer for multi-token prediction is among the model's own weights. A draft model is not.
+            draft = speculator.executor if speculator else None
+            executors = [executor, draft] if draft and draft.capabilities.is_mtp else [executor]
+            updater = WeightUpdater(engine, model.bundle, cast(list[WeightHolder], executors), tower)
         manager._register(engine, fixed + info.kv_cache_bytes)
         undo.pop_all()
     images = model.images and replace(model.images, max_context=context)
@@ -137,6 +147,7 @@ def start(
         pooling,
         model.loras,
         images,
+        updater,
     )
 
 
@@ -156,14 +167,11 @@ def _check_device(device: Device, config: EngineConfig) -> None:
         )
 
 
-def _page_store(
-    folder: PageFolder, model: Model, executor: Executor, device: Device, context: int
-) -> DiskPageStore | None:
+def _page_store(folder: PageFolder, model: Model, executor: Executor) -> DiskPageStore | None:
     """An encoder that takes whole texts has no prefix cache."""
-    assert model.bundle and isinstance(executor, BundleExecutor | RecordedExecutor)
-    key = fingerprint(model.bundle, device.description, context, repr(model.processor_kwargs))
+    assert isinstance(executor, BundleExecutor | RecordedExecutor)
     sizes = (*model.page_bytes, model.state_bytes)
-    return None if model.whole_prompts else DiskPageStore(folder, key, sizes, executor.page_buffer)
+    return None if model.whole_prompts else DiskPageStore(folder, sizes, executor.page_buffer)
 
 
 def _speculator(model: Model, executor: Executor, device: Device, config: EngineConfig) -> Speculator | None:

@@ -12,7 +12,7 @@ from spurdog.api.details import bundle_details, export_details, task_of
 from spurdog.api.images import ImageConfig
 from spurdog.api.loras import Loras, find
 from spurdog.api.rerankers import read_pooling
-from spurdog.compiler.targets import faster_kernels, target_for
+from spurdog.compiler.targets import faster_kernels, runnable_targets, target_for
 from spurdog.core.bundle import Bundle
 from spurdog.core.config import EngineConfig, check_count
 from spurdog.core.errors import ConfigError, ModelError
@@ -31,6 +31,7 @@ from spurdog.runtime.sharktank.module import Module
 from spurdog.runtime.sharktank.parameters import Parameters
 from spurdog.runtime.sharktank.traits import find_traits
 from spurdog.runtime.vision.tower import tower_bytes
+from spurdog.store.checksums import checksum
 from spurdog.store.exports import prepare_export
 from spurdog.store.prepare import prepare, prepare_mtp
 from spurdog.text.chat.pairs import PairTemplate
@@ -49,6 +50,8 @@ class Model:
     details: ModelDetails
     processor: TextProcessor
     kernels: str
+    program_digest: str
+    kv_cache_dtype: str
     weights: str
     weight_bytes: int
     max_context: int
@@ -105,8 +108,9 @@ def open_bundle(
         kv_cache_dtype=kv_cache_dtype,
         lora=lora,
         images=bool(images and images.max_images),
+        runnable=() if target else runnable_targets(device.name, device.architecture),
     )
-    is_portable = chosen and not (chosen.kernel_set or chosen.tiles)
+    is_portable = chosen and not (chosen.kernel_set or bundle.program.interface.recording)
     if is_portable and (advice := faster_kernels(device.name, device.architecture, device.description)):
         _log.warning("%s", advice)
     spec, program = bundle.model.spec, bundle.program.interface
@@ -121,6 +125,8 @@ def open_bundle(
         details=bundle_details(os.fspath(model), bundle, processor),
         processor=processor,
         kernels=bundle.program.target,
+        program_digest=bundle.program.sha256,
+        kv_cache_dtype=kv_cache_dtype,
         weights=bundle.model.weight_format,
         weight_bytes=bundle.weights.stat().st_size + (tower_bytes(bundle.vision) if bundle.vision else 0),
         max_context=pooling.max_tokens if pooling and spec.is_encoder else spec.max_context,
@@ -245,6 +251,8 @@ def open_export(
         details=export_details(os.fspath(vmfb), [source, *files], weights.total_bytes, processor),
         processor=processor,
         kernels="sharktank",
+        program_digest=checksum(export.vmfb),
+        kv_cache_dtype="exported",
         weights="exported",
         weight_bytes=weights.total_bytes,
         max_context=export.most_pages * export_config.page_tokens,

@@ -52,7 +52,7 @@ def prompt_request(
     return Request(
         [_truncated(processor, each, params) for each in prompts],
         params,
-        _with_endings(processor, output_format, params, ends),
+        _with_options(processor, output_format, params, ends),
         "prompt",
         constraint.parse if constraint else None,
         many,
@@ -94,7 +94,7 @@ def chat_request(
     if len(kept := _truncated(processor, prompt, params)) < len(prompt) and images:
         message = "truncate_prompt_tokens can't cut a prompt that has images. Send fewer messages."
         raise RequestError(message, param="truncate_prompt_tokens")
-    output_format = _with_endings(processor, output_format, params)
+    output_format = _with_options(processor, output_format, params)
     parse = constraint.parse if constraint else None
     return Request([kept], params, output_format, "messages", parse, lora=options.get("lora"), images=images)
 
@@ -108,7 +108,7 @@ def chat_ids(
     return slots.place(ids)[0] if slots else ids
 
 
-def _with_endings(
+def _with_options(
     processor: TextProcessor,
     output_format: OutputFormat,
     params: SamplingParams,
@@ -116,7 +116,12 @@ def _with_endings(
 ) -> OutputFormat:
     # To a grammar, some of the others are ordinary text.
     ends = processor.eos_ids if output_format.matcher else processor.eos_ids | more_eos_ids
-    return replace(output_format, endings=output_format.endings_for(params, ends))
+    # A word has other tokens after a space.
+    spellings = {
+        each for word in params.bad_words for each in (word.lstrip() or word, f" {word.lstrip() or word}")
+    }
+    bad_words = [tokens for each in spellings if (tokens := tuple(processor.encode(each, False)))]
+    return replace(output_format, endings=output_format.endings_for(params, ends), bad_words=bad_words)
 
 
 def _truncated(processor: TextProcessor, prompt: list[int], params: SamplingParams) -> list[int]:

@@ -33,4 +33,7 @@ def _result(output: GenerationOutput, parse: Callable[[str], object] | None) -> 
         prompt_logprobs=output.prompt_logprobs,
         prompt_top_logprobs=output.prompt_top_logprobs,
         parsed=parse(output.text) if parse and output.finish_reason == "stop" else None,
+        prompt_ranks=output.prompt_ranks,
+        seed=output.seed,
+        system_fingerprint=output.system_fingerprint,
     )

@@ -74,6 +74,8 @@ class EngineConfig:
     kv_cache_dir_size: float | None = None
     """In GiB."""
     override_generation_config: Mapping[str, Any] | None = None
+    include_eos: bool = False
+    logprobs_mode: str | None = None
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -118,7 +120,12 @@ class EngineConfig:
             SamplingParams.of(defaults)
         except RequestError as error:
             raise ConfigError(f"In override_generation_config: {error}") from None
-        return defaults
+        own = {"include_eos": self.include_eos, "logprobs_mode": self.logprobs_mode}
+        try:
+            SamplingParams.of(own)
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
+        return defaults | {name: value for name, value in own.items() if value}
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:

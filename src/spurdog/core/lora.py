@@ -30,6 +30,11 @@ class Adapter:
     """For the prefix cache. It changes with the name and the weights."""
     start: int
 
+    @property
+    def digest(self) -> str:
+        """Of its weights. The key starts with it."""
+        return self.key.partition(" ")[0]
+
 
 def a_layout(encoding: ActivationEncoding) -> Layout:
     """A reads the input that the base's weights do."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from reprlib import repr as brief
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from spurdog.core.errors import RequestError, UnknownOptionError
 
@@ -17,7 +17,11 @@ MAX_TOP_LOGPROBS = 100
 MAX_CHOICES = 128
 MAX_BEAMS = 64
 MAX_LISTED_TOKENS = 4096
+MAX_ALLOWED_TOKENS = 2**19
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARS = 4096, 128
 MAX_SALT_CHARS = 1024
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+LOGPROBS_MODES = get_args(LogprobsMode)
 # Beam search ranks the model's own logprobs and samples nothing, so only neutral values are accepted.
 _NEUTRAL_FOR_BEAMS = {
     "temperature": (0, 1),
@@ -32,7 +36,11 @@ _NEUTRAL_FOR_BEAMS = {
     "logit_bias": ((),),
     "min_tokens": (0,),
     "prompt_logprobs": (),
+    "allowed_token_ids": (),
+    "bad_words": ((),),
+    "logprobs_mode": ("raw_logprobs", "processed_logprobs"),
 }
+_DEFAULTS_FOR_BEAMS = ("max_tokens", "include_eos", "logprobs_mode")
 
 
 class Options(TypedDict, total=False):
@@ -64,6 +72,11 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     suffix: str | None
+    include_eos: bool | None
+    include_stop_str_in_output: bool | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    logprobs_mode: LogprobsMode | None
 
 
 class TemplateOptions(TypedDict, total=False):
@@ -125,6 +138,11 @@ class SamplingParams:
     repeat_last_n: int = -1
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
+    include_eos: bool = False
+    include_stop_str_in_output: bool = False
+    allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[str, ...] = ()
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -150,12 +168,12 @@ class SamplingParams:
             if filled.get("max_tokens", math.inf) < given.get("min_tokens", 0):
                 filled["max_tokens"] = given["min_tokens"]
             return cls(**filled | given)
+        given = _checked({name: (defaults or {}).get(name) for name in _DEFAULTS_FOR_BEAMS}) | given
         for name, neutral in _NEUTRAL_FOR_BEAMS.items():
             if name in given and given[name] not in neutral:
                 raise RequestError(f"Beam search can't honour {name}. Leave out one of the two.", param=name)
-        longest = _checked({"max_tokens": (defaults or {}).get("max_tokens")})
         given["temperature"] = 0.0
-        return cls(**longest | given)
+        return cls(**given)
 
 
 def _checked(options: Mapping[str, object]) -> dict[str, Any]:
@@ -207,6 +225,21 @@ def _stops(name: str, value: object) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def _bad_words(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, Sequence) or isinstance(value, str) or len(value) > MAX_BAD_WORDS:
+        raise _invalid(name, f"a list of at most {MAX_BAD_WORDS:,} strings", value)
+    for word in value:
+        if not (isinstance(word, str) and 0 < len(word) <= MAX_BAD_WORD_CHARS):
+            raise _invalid(name, f"made of strings of 1 to {MAX_BAD_WORD_CHARS} characters", word)
+    return tuple(value)
+
+
+def _logprobs_mode(name: str, value: object) -> object:
+    if not isinstance(value, str) or value not in LOGPROBS_MODES:
+        raise _invalid(name, f"one of {', '.join(LOGPROBS_MODES)}", value)
+    return value
+
+
 def _salt(name: str, value: object) -> str:
     # The value is a secret, so the message leaves it out.
     if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARS:
@@ -227,10 +260,19 @@ def _length(name: str, value: object) -> int:
     return value
 
 
-def _tokens(name: str, value: object) -> tuple[int, ...]:
-    if not isinstance(value, Sequence) or isinstance(value, str | bytes) or len(value) > MAX_LISTED_TOKENS:
-        raise _invalid(name, f"a list of at most {MAX_LISTED_TOKENS:,} token ids", value)
-    return tuple(_token(name, token) for token in value)
+def _tokens(least: int, most: int) -> _Check:
+    def check(name: str, value: object) -> tuple[int, ...]:
+        if (
+            not isinstance(value, Sequence)
+            or isinstance(value, str | bytes)
+            or not least <= len(value) <= most
+        ):
+            raise _invalid(
+                name, f"a list of {f'{least} to' if least else 'at most'} {most:,} token ids", value
+            )
+        return tuple(_token(name, token) for token in value)
+
+    return check
 
 
 def _biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
@@ -261,7 +303,12 @@ _CHECKS: Mapping[str, _Check] = {
     "repetition_penalty": _number(sys.float_info.max, "a finite number above 0", math.ulp(0)),
     "logit_bias": _biases,
     "min_tokens": _count,
-    "stop_token_ids": _tokens,
+    "stop_token_ids": _tokens(0, MAX_LISTED_TOKENS),
+    "allowed_token_ids": _tokens(1, MAX_ALLOWED_TOKENS),
+    "bad_words": _bad_words,
+    "include_eos": _flag,
+    "include_stop_str_in_output": _flag,
+    "logprobs_mode": _logprobs_mode,
     "cache_salt": _salt,
     "repeat_last_n": _integer(-1, sys.maxsize, "a number of tokens, or -1 for all"),
     "skip_special_tokens": _flag,

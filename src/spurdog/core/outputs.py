@@ -1,11 +1,13 @@
 """What callers get back: outputs, results, statuses and counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from spurdog.core.fingerprint import Fingerprint
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Task = Literal["generate", "embed", "rerank"]
@@ -65,7 +67,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class GenerationOutput:
-    """A delta of one sequence's reply. The lists have an entry for each token; EOS is never among them."""
+    """A delta of one sequence's reply. The lists have an entry for each token that is kept."""
 
     generated_ids: list[int]
     generated_log_probs: list[float]
@@ -91,6 +93,12 @@ class GenerationOutput:
     """From `submit_embed`, unless it was stopped first."""
     score: float | None = None
     """From `submit_rerank`, unless it was stopped first."""
+    prompt_ranks: list[int] = field(default_factory=list)
+    """Beside `prompt_logprobs`. The likeliest token has rank 1."""
+    seed: int = field(default=0, compare=False)
+    """The request's, or else the one that was drawn for this prompt."""
+    system_fingerprint: str = field(default="", compare=False)
+    """Of the model as it was when it made this reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +121,9 @@ class GenerationResult:
     """The prompt's other replies, with `n` or `num_beams`."""
     parsed: Any = None
     """An instance, if `response_format` was a Pydantic class and the reply finished with "stop"."""
+    prompt_ranks: list[int] = field(default_factory=list)
+    seed: int = field(default=0, compare=False)
+    system_fingerprint: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -185,6 +196,8 @@ class ModelDetails:
     reasons: bool = False
     infills: bool = False
     """Whether it has tokens for filling in the middle."""
+    fingerprint: Fingerprint | None = None
+    """None unless it is loaded."""
 
 
 def device_label(name: str) -> str:

@@ -20,7 +20,8 @@ its state and its pages. The plan holds these, at `plan_offsets`:
 - for each group, merges: a row, its first segment, and how many it has.
 
 `record_sampling` reads a `REQUEST` for each output, an `ADJUSTMENT` for each that has one, and their lists.
-It writes four words for each output: the token, its logit, the row's logsumexp, and padding.
+It writes four words for each output: the token, its logit, the row's logsumexp, and a scored token's rank.
+Processed logits are written less their largest, which is then the fourth word.
 """
 
 import struct
@@ -40,14 +41,14 @@ Quantized weights are read as the bundle has them, and activations are stored in
 device, each bf16 panel is [32 outputs][inputs], in this order too.
 """
 ITEM_WORDS = 8
-REQUEST = struct.Struct("<i3f2iQ6i8x")
+REQUEST = struct.Struct("<i3f2iQ7i4x")
 """The token to score or -1; temperature, top_p and min_p; top_k and the vocabulary's size; the seed, choice
 and position; whether it is adjusted; how many (token, logit) pairs to list, where in the results they go,
-and where the tokens to list are, or 0 for the likeliest."""
+and where the tokens to list are, or 0 for the likeliest; and whether it wants processed logits."""
 ADJUSTMENT = struct.Struct("<if5i4x")
 """The output; the repetition penalty; where its lists start; the counts of repeated, biased and suppressed
 tokens; and the words of its bitmask or -1. The lists are in that order, with biases after their tokens."""
-SAMPLING_COUNTS = ("outputs", "adjusted", "truncates", "lists", "words", "result_words")
+SAMPLING_COUNTS = ("outputs", "adjusted", "truncates", "reports", "lists", "words", "result_words")
 _ALIGNMENT = 256
 
 

@@ -1,6 +1,7 @@
 """The contract between the engine and an executor: a batch goes in, and only what it asked for comes out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from spurdog.core.cost import StepCost
 from spurdog.core.images import ImageTokens
+from spurdog.core.options import LogprobsMode
 
 NO_PAGE = -1
 """In a page table, where a sliding window has passed. It is never read."""
@@ -43,6 +45,8 @@ class Capabilities:
     """Only this many of each row's largest logits exist."""
     true_logprobs: bool = True
     """If not, they are normalized over the known logits alone."""
+    true_logits: bool = True
+    """If not, the program has normalized them."""
     scores_prompts: bool = True
     """If not, only a span's last row can have a request."""
     can_verify_drafts: bool = False
@@ -69,10 +73,10 @@ class LogitsAdjustment:
     suppressed_tokens: NDArray[np.intp]
     """Sampled only if nothing else is allowed."""
     token_bitmask: Callable[[], NDArray[np.uint8] | None] | None
-    """Gives a bit for each token that a grammar allows, lowest first.
+    """Gives a bit for each token that is allowed, lowest first.
 
-    The mask is computed during the forward pass, so call this only after that. It gives None if the mask
-    is late, and the engine then discards the row's answer.
+    A grammar's mask is computed during the forward pass, so call this only after that. It gives None if the
+    mask is late, and the engine then discards the row's answer.
     """
 
 
@@ -93,11 +97,13 @@ class SamplingSpec:
     adjustment: LogitsAdjustment | None = None
     scored_tokens: tuple[int, ...] = ()
     """If there are any, the answer is their logits, as its `pooled`, and nothing is sampled."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """What the answer's `logprob` and `top` hold. It changes no token."""
 
 
 @dataclass(frozen=True, slots=True)
 class ScoringSpec:
-    """Asks a row for the logprob of a known next token."""
+    """Asks a row for the raw logprob and the rank of a known next token."""
 
     token: int
     top_logprobs: int = 0
@@ -117,7 +123,7 @@ class PoolerOutput:
 
 @dataclass(slots=True)
 class SampledToken:
-    """The answer to a `RowRequest`. Logprobs are the model's own, before temperature and penalties."""
+    """The answer to a `RowRequest`."""
 
     token: int
     logprob: float
@@ -125,6 +131,8 @@ class SampledToken:
     """The likeliest (token, logprob) pairs, best first."""
     pooled: PoolerOutput | None = None
     """An encoder's answer to any request."""
+    rank: int = 0
+    """For a `ScoringSpec`: one more than the number of likelier tokens."""
 
 
 @dataclass(slots=True)
@@ -202,6 +210,16 @@ class PageStore(Protocol):
         """Waits for what has been saved to be written."""
 
     def close(self) -> None: ...
+
+
+class WeightHolder(Protocol):
+    """An executor or a vision tower whose weights can be replaced."""
+
+    def staged_weights(self, archive: NDArray[np.uint8]) -> AbstractContextManager[Callable[[], None]]:
+        """Does all that might fail, beside the steps, and gives what swaps the weights in between two.
+
+        Leaving the block frees the version that is not in use.
+        """
 
 
 class Executor(Protocol):

@@ -19,6 +19,10 @@ class Detokenizer(Protocol):
     def stopped(self) -> str | None:
         """The stop string that matched, once one has."""
 
+    @property
+    def withheld(self) -> str:
+        """The part of that stop string that was cut from the text."""
+
     def push(self, token: int, stoppable: bool = True) -> str:
         """The text that is now safe to send: no partial character, no part of a possible stop string."""
 
@@ -98,6 +102,8 @@ class OutputFormat:
     """The tokens whose logits a generator gives to `score`."""
     index_stops: Callable[[Sequence[str]], Sequence[str]] = tuple
     """Prepares stop strings for the detokenizer, which must not look for them in the reasoning."""
+    bad_words: Sequence[tuple[int, ...]] = ()
+    """The runs of tokens that a reply must not have."""
     endings: Endings | None = None
     """From `endings_for`, once for the request. Without it, each reply makes its own."""
 

@@ -1,6 +1,7 @@
 """Checks a request against the model's limits, before any work is done."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
 
 from spurdog.core.errors import RequestError, naming_index
 from spurdog.core.images import ImageTokens
@@ -9,6 +10,12 @@ from spurdog.core.step import Capabilities
 from spurdog.core.text import OutputFormat, Tokenizer
 from spurdog.engine.logits_processors import adjusts_logits
 from spurdog.engine.request import CheckedRequest
+
+_NEED_ALL_LOGITS = (
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens"),
+    *("allowed_token_ids", "bad_words", "prompt_logprobs"),
+)
+_SEED_BITS = 53  # So that a client that reads JSON's numbers as floats can send one back.
 
 
 def check_request(
@@ -33,7 +40,8 @@ def check_request(
                     f"it has {limits.vocab_size:,} tokens. Leave that one out.",
                     param=param,
                 )
-    return CheckedRequest(prompts, reply_limits, params, output_format, tokenizer, vocab_size)
+    seeds = [secrets.randbits(_SEED_BITS) if params.seed is None else params.seed for _ in prompts]
+    return CheckedRequest(prompts, reply_limits, seeds, params, output_format, tokenizer, vocab_size)
 
 
 def check_images(images: Sequence[ImageTokens], params: SamplingParams, limits: Capabilities) -> None:
@@ -52,14 +60,25 @@ def check_images(images: Sequence[ImageTokens], params: SamplingParams, limits: 
 def _check_options(params: SamplingParams, output_format: OutputFormat, vocab_size: int) -> None:
     if params.num_beams > vocab_size:
         raise RequestError(f"num_beams can't pass this model's {vocab_size} tokens.", param="num_beams")
-    for name, tokens in (("logit_bias", dict(params.logit_bias)), ("stop_token_ids", params.stop_token_ids)):
+    listed: dict[str, Iterable[int]] = {
+        "logit_bias": dict(params.logit_bias),
+        "stop_token_ids": params.stop_token_ids,
+        "allowed_token_ids": params.allowed_token_ids,
+    }
+    for name, tokens in listed.items():
         if (largest := max(tokens, default=0)) >= vocab_size:
             message = f"{name} has token {largest:,}, but this model's are from 0 to {vocab_size - 1:,}."
             raise RequestError(message, param=name)
-    if output_format.matcher and (params.ignore_eos or params.num_beams > 1):
-        name = "ignore_eos" if params.ignore_eos else "num_beams"
-        message = f"{name} can't be used with structured output or constrained tool calls. Leave it out."
-        raise RequestError(message, param=name)
+    if params.allowed_token_ids and params.bad_words:
+        banned = {word[0] for word in output_format.bad_words if len(word) == 1}
+        if banned.issuperset(params.allowed_token_ids):
+            message = "bad_words rules out every one of allowed_token_ids. Allow another token."
+            raise RequestError(message, param="bad_words")
+    if output_format.matcher and (
+        other := _first_set(params, "ignore_eos", "num_beams", "allowed_token_ids")
+    ):
+        message = f"{other} can't be used with structured output or constrained tool calls. Leave it out."
+        raise RequestError(message, param=other)
 
 
 def _check_limits(params: SamplingParams, output_format: OutputFormat, limits: Capabilities) -> None:
@@ -70,6 +89,12 @@ def _check_limits(params: SamplingParams, output_format: OutputFormat, limits: C
             "Export it without final-only or top-k logits.",
             param="prompt_logprobs",
         )
+    mode = params.logprobs_mode
+    if (mode.endswith("logits") and not limits.true_logits) or (
+        mode != "raw_logprobs" and limits.known_logits
+    ):
+        message = f"{mode} needs logits that this export doesn't return. Export it with all, unnormalized."
+        raise RequestError(message, param="logprobs_mode")
     if (known := limits.known_logits) is None:
         return
     why = f"this export returns only its top {known} logits"
@@ -79,9 +104,9 @@ def _check_limits(params: SamplingParams, output_format: OutputFormat, limits: C
             raise RequestError(message, param=name)
     if output_format.matcher or adjusts_logits(params) or params.prompt_logprobs is not None:
         raise RequestError(
-            f"Grammars, penalties, logit_bias, min_tokens and echo need all the logits, but {why}. "
-            "Leave them out, or export it without top-k.",
-            param=output_format.param if output_format.matcher else _processor_option(params),
+            "Grammars, penalties, logit_bias, min_tokens, token lists and echo need all the logits, "
+            f"but {why}. Leave them out, or export it without top-k.",
+            param=output_format.param if output_format.matcher else _first_set(params, *_NEED_ALL_LOGITS),
         )
     if not limits.true_logprobs and (params.top_logprobs is not None or params.num_beams > 1):
         name = "num_beams" if params.num_beams > 1 else "logprobs"
@@ -89,12 +114,9 @@ def _check_limits(params: SamplingParams, output_format: OutputFormat, limits: C
         raise RequestError(message, param=name)
 
 
-def _processor_option(params: SamplingParams) -> str:
-    names = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens")
+def _first_set(params: SamplingParams, *names: str) -> str | None:
     neutral = SamplingParams()
-    return next(
-        (name for name in names if getattr(params, name) != getattr(neutral, name)), "prompt_logprobs"
-    )
+    return next((name for name in names if getattr(params, name) != getattr(neutral, name)), None)
 
 
 def _reply_limit(prompt_tokens: int, max_tokens: int | None, limits: Capabilities, param: str) -> int:

@@ -105,9 +105,13 @@ class ImageQueue:
                     image.embeddings = embeddings
         return [sequence for sequence in job.waiting if not self.add(sequence)], None
 
+    def clear_cache(self) -> None:
+        self._cache.clear()
+        self._cached_bytes = 0
+
     def close(self) -> None:
         self._jobs.clear()
-        self._cache.clear()
+        self.clear_cache()
         self._threads.close()
         self._encoder.close()
 

@@ -32,10 +32,12 @@ class Sampling:
         index = self.replies.start
         if sequence.unscored:
             scores, sampled = sampled[: len(sequence.unscored)], sampled[len(sequence.unscored) :]
-            sequence.unscored = sequence.unscored[len(scores) :]
-            self.stream.reply(index).prompt_scores += scores
+            sequence.add_scores(scores)
+            scheduler.cache.scores.keep(sequence, len(sequence.scores) - len(scores))
         if not sampled:
             return []
+        if sequence.scores:
+            self.stream.reply(index).prompt_scores = sequence.scores
         last = sampled[-1]  # Any before it were draft tokens, which the sequence has already.
         sequence.tokens.append(last.token)
         if sequence.logits_processors and last.token not in self.stream.reply(index).end_ids:

@@ -9,12 +9,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
-from queue import SimpleQueue
 from typing import Protocol
 
 from spurdog.core.errors import ClosedError, EngineError, QueueFullError, RequestError, SpurdogError
+from spurdog.core.fingerprint import Fingerprint
 from spurdog.core.images import ImageEncoder, ImageTokens
 from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
@@ -26,6 +27,7 @@ from spurdog.engine.cache.offloading import Offloader
 from spurdog.engine.counters import Counters
 from spurdog.engine.grammar_masks import GrammarState, MaskWorkers
 from spurdog.engine.images import ImageQueue
+from spurdog.engine.inbox import Inbox
 from spurdog.engine.jobs import Job
 from spurdog.engine.output.stream import Stream
 from spurdog.engine.output.waiters import Waiter, wake
@@ -39,6 +41,8 @@ from spurdog.engine.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 30.0
+_POLL_SECONDS = 0.1
+"""How often a thread that waits for the engine checks that it is still healthy."""
 _PIECE_SECONDS = 0.04
 """After this long, the vision tower and the moving of pages wait until the streams have had a step."""
 _NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
@@ -73,6 +77,7 @@ class Engine:
         speculator: Speculator | None = None,
         image_encoder: ImageEncoder | None = None,
         page_store: PageStore | None = None,
+        fingerprint: Fingerprint | None = None,
     ) -> None:
         self._executor = executor
         self._limits = executor.capabilities
@@ -85,9 +90,8 @@ class Engine:
         self._offloader = self._scheduler.offloader
 
         self._lock = threading.RLock()
-        self._inbox: SimpleQueue[Stream] = SimpleQueue()
-        """A stream is posted when it arrives, is stopped or dropped, or has its backlog read."""
-        self._arriving: dict[Stream, RequestState] = {}
+        self._went_idle = threading.Condition(self._lock)
+        self._inbox = Inbox(fingerprint or Fingerprint())
         self._live: dict[Stream, RequestState] = {}
         self._held_up: dict[RequestState, None] = {}
         """The requests that wait for a grammar's mask or for their reader."""
@@ -141,9 +145,8 @@ class Engine:
                     f"The queue is full: {self._waiting:,} prompts are waiting and the limit is "
                     f"{self._max_queue:,}. Try again shortly."
                 )
-            self._arriving[stream] = request
+            self._inbox.add(request)
             self._unbuilt_jobs += count
-            self._inbox.put(stream)
             if not self._stepping:
                 self._watchdog.arm()
                 self._host.call_soon(self._step_or_fail)
@@ -152,24 +155,44 @@ class Engine:
 
     def stats(self) -> Stats:
         with self._lock:
-            scheduler, counters = self._scheduler, self._counters
-            return Stats(
-                running=len(scheduler.running),
-                waiting=self._waiting,
-                kv_pages_used=scheduler.cache.groups[0].pool.used,
-                kv_pages_total=scheduler.cache.groups[0].pool.total,
-                steps=counters.steps,
-                prompt_tokens=counters.prompt_tokens,
-                cached_tokens=counters.cached_tokens,
-                generated_tokens=counters.generated_tokens,
-                preemptions=scheduler.preemptions,
-                drops=counters.drops,
-                drafted_tokens=self._speculator.drafted if self._speculator else 0,
-                accepted_drafts=self._speculator.accepted if self._speculator else 0,
-                queue_time=counters.queue_time.histogram(),
-                time_to_first_token=counters.first_token.histogram(),
-                token_gaps=counters.token_gaps.histogram(),
-            )
+            return self._counters.stats(self._scheduler, self._waiting, self._speculator)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return self._inbox.fingerprint
+
+    def hold(self, holder: object, *, abort: bool = False) -> None:
+        """Keeps new requests waiting until `release`, and waits for the others. `abort` stops those."""
+        with self._lock:
+            self.check()
+            self._inbox.hold(holder)
+            for stream in [*self._inbox.arriving, *self._live] if abort else ():
+                stream.stop()
+            while self._inbox.is_held_by(holder) and (self._inbox.arriving or self._live or self._in_flight):
+                self._went_idle.wait(_POLL_SECONDS)
+                self.check()
+
+    def is_held_by(self, holder: object) -> bool:
+        return self._inbox.is_held_by(holder)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._inbox.release(holder)
+        self._wake()
+
+    def reset_prefix_cache(self) -> None:
+        self._between_steps(self._reset_caches)
+
+    def swap_weights(self, swaps: Sequence[Callable[[], None]], fingerprint: Fingerprint) -> None:
+        """Only during a `hold`. Pages are keyed by the fingerprint, so the reset only frees the old ones."""
+
+        def swap_all() -> None:
+            for swap in swaps:
+                swap()
+            self._inbox.fingerprint = fingerprint
+            self._reset_caches()
+
+        self._between_steps(swap_all)
 
     @property
     def closed(self) -> bool:
@@ -197,9 +220,9 @@ class Engine:
             if not self.closed:
                 self._fail(ClosedError("This model has been closed. Make a new LLM to generate again."))
                 try:
-                    self._host.call_soon(self._release)
+                    self._host.call_soon(self._free)
                 except ClosedError:  # The host shut down while the model was loading.
-                    self._release()
+                    self._free()
 
     def join(self) -> None:
         """Waits for `close` to finish, unless that can't happen."""
@@ -220,9 +243,29 @@ class Engine:
 
     def _notify(self, stream: Stream) -> None:
         """It takes no lock, and nor does `_wake`, so a finalizer may call it."""
-        self._inbox.put(stream)
-        if self._held_up:
+        self._inbox.post(stream)
+        if self._held_up or self._inbox.held:
             self._wake()
+
+    def _between_steps(self, change: Callable[[], None]) -> None:
+        """Runs it on the host's thread. By the time that this returns or raises, it has run or never will."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            if done.set_running_or_notify_cancel():
+                if not self._error:
+                    self._or_fail(change)
+                done.set_result(None)
+
+        self.check()
+        self._host.call_soon(run)
+        try:
+            while wait([done], _POLL_SECONDS).not_done:
+                self.check()
+        finally:
+            if not done.cancel():
+                done.result()
+        self.check()
 
     def _wake(self, _: object = None) -> None:
         with suppress(ClosedError):
@@ -247,11 +290,11 @@ class Engine:
         self._error = error
         self._watchdog.stop()
         # The step in progress may be using any of this state, so the scheduler is replaced, not unwound.
-        requests = [*self._arriving.values(), *self._live.values()]
+        requests = [*self._inbox.take_all(), *self._live.values()]
         preemptions = self._scheduler.preemptions
         self._scheduler = Scheduler(self._limits)
         self._scheduler.preemptions = preemptions
-        self._arriving, self._live, self._held_up, self._unbuilt_jobs = {}, {}, {}, 0
+        self._live, self._held_up, self._unbuilt_jobs = {}, {}, 0
         for request in requests:
             request.cancel_masks()
             request.stream.fail(error)
@@ -267,8 +310,11 @@ class Engine:
         self._step_or_fail()
 
     def _step_or_fail(self) -> None:
+        self._or_fail(self._step)
+
+    def _or_fail(self, work: Callable[[], None]) -> None:
         try:
-            self._step()
+            work()
         except BaseException as cause:  # Even SystemExit: the readers must get an error whatever it is.
             error = EngineError(f"The engine failed ({type(cause).__name__}: {cause}). Restart it.")
             error.__cause__ = cause
@@ -286,6 +332,7 @@ class Engine:
             if not (step.num_tokens or self._in_flight or encodes or moves):
                 self._stepping = False
                 self._watchdog.disarm()
+                self._went_idle.notify_all()
                 return
             self._start(step)
             draft_slots = (
@@ -379,9 +426,8 @@ class Engine:
             wake(to_wake)
 
     def _take_inbox(self) -> None:
-        while not self._inbox.empty():
-            stream = self._inbox.get()
-            if request := self._arriving.pop(stream, None):
+        for stream, request in self._inbox.take():
+            if request:
                 self._live[stream] = request
                 self._feed(request)
             if stream.dropped or stream.ended:
@@ -493,7 +539,13 @@ class Engine:
             if self._images and self._images.waiting:
                 self._images.drop_unwanted()
 
-    def _release(self) -> None:
+    def _reset_caches(self) -> None:
+        with self._lock:
+            self._scheduler.cache.reset_prefix_cache()
+        if self._images:
+            self._images.clear_cache()
+
+    def _free(self) -> None:
         try:
             self._in_flight = None
             if self._offloader:

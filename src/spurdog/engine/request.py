@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from spurdog.core.errors import EngineError, SpurdogError
+from spurdog.core.fingerprint import Fingerprint, page_key, with_adapter
 from spurdog.core.images import ImageTokens
 from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
@@ -33,7 +34,8 @@ _NO_TOKENS = np.empty(0, np.intp)
 class CheckedRequest:
     prompts: list[list[int]]
     max_tokens: list[int]
-    """For each prompt's replies."""
+    """For each prompt's replies, as are the seeds."""
+    seeds: list[int]
     params: SamplingParams
     output_format: OutputFormat
     tokenizer: Tokenizer
@@ -44,7 +46,14 @@ class CheckedRequest:
 
     def new_reply(self, index: int) -> Reply:
         n = index // self.params.num_replies
-        return Reply(self.prompts[n], self.params, self.max_tokens[n], self.tokenizer, self.output_format)
+        return Reply(
+            self.prompts[n],
+            self.params,
+            self.max_tokens[n],
+            self.tokenizer,
+            self.output_format,
+            self.seeds[n],
+        )
 
 
 class RequestState:
@@ -59,7 +68,12 @@ class RequestState:
         matcher = checked.output_format.matcher
         self.grammar = Grammar(matcher, checked.output_format.param) if matcher else None
         self._checked = checked
-        self._new_jobs = _jobs(checked, self.stream)
+        self._new_jobs: Iterator[Job] = iter(())
+
+    def bind(self, fingerprint: Fingerprint) -> None:
+        """Says which weights it will run on. It may be called again, until the first `feed`."""
+        self.stream.fingerprint = with_adapter(fingerprint, self._checked.adapter).id
+        self._new_jobs = _jobs(self._checked, self.stream, page_key(fingerprint))
 
     def feed(self, scheduler: Scheduler, most: int) -> None:
         """Keeps up to `most` jobs in the scheduler. The others then queue behind later requests."""
@@ -126,16 +140,20 @@ class RequestState:
     @cached_property
     def _adjustments(self) -> SharedAdjustments:
         end_ids = (token for token in self.stream.reply(0).end_ids if token < self._checked.vocab_size)
-        return SharedAdjustments(self._checked.params, end_ids)
+        words = (
+            word for word in self._checked.output_format.bad_words if max(word) < self._checked.vocab_size
+        )
+        return SharedAdjustments(self._checked.params, end_ids, words)
 
 
-def _jobs(checked: CheckedRequest, stream: Stream) -> Iterator[Job]:
+def _jobs(checked: CheckedRequest, stream: Stream, model_key: str) -> Iterator[Job]:
     params, per_prompt = checked.params, checked.params.num_replies
     for number, (tokens, max_tokens) in enumerate(zip(checked.prompts, checked.max_tokens, strict=True)):
-        prompt, first = SharedPrompt(tokens, checked.adapter, checked.images), number * per_prompt
+        prompt, first = SharedPrompt(tokens, checked.adapter, checked.images, model_key), number * per_prompt
         # Choices share their prompt's full pages as any equal prompts do.
         for choice in range(params.n):
             sequence = SequenceState(prompt, params, checked.vocab_size, choice)
+            sequence.seed = checked.seeds[number]
             sequence.max_length = len(tokens) + max_tokens
             sequence.scored_tokens = checked.output_format.scored_tokens
             if params.num_beams > 1:

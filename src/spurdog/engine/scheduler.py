@@ -256,6 +256,7 @@ class Scheduler:
     def _admit(self, sequence: SequenceState, step: ScheduledStep, share: float, required: bool) -> bool:
         if not self._has_slot():
             return False
+        self.cache.scores.fill(sequence)
         prefix = self.cache.find_prefix(sequence)
         cached = len(prefix[0]) * self._limits.page_tokens
         if self._waits_for_stored_pages(sequence, prefix):
@@ -302,9 +303,10 @@ class Scheduler:
         end = (index + 1) * size
         return (
             self.cache.prefix_caching
-            and end <= sequence.first_output
+            and end < len(sequence.tokens)
             and any(
                 other.num_computed < end <= len(other.tokens)
+                and (end <= sequence.first_output or other.will_score_for(sequence, end))
                 and other.tokens[end - 1] >= 0
                 and other.page_hash(index, size) == sequence.page_hash(index, size)
                 for other in self._older_than(sequence)

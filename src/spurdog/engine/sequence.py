@@ -2,7 +2,6 @@
 
 import copy
 import json
-import secrets
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from spurdog.core.images import Image, ImageTokens
 from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
-from spurdog.core.step import NO_PAGE, RowRequest, SamplingSpec, ScoringSpec
+from spurdog.core.step import NO_PAGE, RowRequest, SampledToken, SamplingSpec, ScoringSpec
 from spurdog.engine.grammar_masks import GrammarState
 from spurdog.engine.logits_processors import LogitsProcessors
 from spurdog.engine.speculative.ngram import NgramIndex, NgramProposer
@@ -26,9 +25,13 @@ class SharedPrompt:
     """What a prompt's choices have in common, so that a waiting one holds no memory of its own."""
 
     def __init__(
-        self, tokens: list[int], adapter: Adapter | None = None, images: Sequence[ImageTokens] = ()
+        self,
+        tokens: list[int],
+        adapter: Adapter | None = None,
+        images: Sequence[ImageTokens] = (),
+        model_key: str = "",
     ) -> None:
-        self.tokens, self.adapter, self.images = tokens, adapter, images
+        self.tokens, self.adapter, self.images, self.model_key = tokens, adapter, images, model_key
         self.adapter_start = adapter.start if adapter else 0
         self.page_hashes: list[bytes] = []
         self.ngrams = NgramIndex(tokens)
@@ -86,12 +89,18 @@ class SequenceState:
         self.logits_processors: LogitsProcessors | None = None
         self.proposer: NgramProposer | None = None
         """Only a sequence that may be given draft tokens has one."""
+        self.seed = 0
         self.max_length = 0
         """Of its prompt and reply together."""
         self.unscored = range(len(self.tokens) - 1 if params.prompt_logprobs is not None else 0)
         """The prompt's rows that have yet to give the logprob of the token after them."""
-        self.extra_keys: dict[str, str] = {"cache_salt": params.cache_salt} if params.cache_salt else {}
+        self.scores: list[SampledToken] = []
+        """What the rows before those gave."""
+        self.prompt_top_logprobs = params.prompt_logprobs or 0
+        self.extra_keys: dict[str, str] = {"model": prompt.model_key}
         """What sequences must have in common to share a page, besides their tokens and images."""
+        if params.cache_salt:
+            self.extra_keys["cache_salt"] = params.cache_salt
         if prompt.adapter:
             self.extra_keys["lora"] = prompt.adapter.key
         self.missing_images: list[Image] = []
@@ -101,7 +110,6 @@ class SequenceState:
         self._params = params
         self._top_logprobs = max(params.top_logprobs or 0, params.num_beams if params.num_beams > 1 else 0)
         self._choice = choice
-        self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._hashes = prompt.page_hashes
 
     def start(self) -> None:
@@ -125,6 +133,19 @@ class SequenceState:
         """The first position whose logits are needed. So are those of each after it."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
+    def add_scores(self, scores: Sequence[SampledToken]) -> None:
+        self.scores += scores
+        self.unscored = self.unscored[len(scores) :]
+
+    def will_score_for(self, other: "SequenceState", end: int) -> bool:
+        """Whether it has yet to score row `end - 1` as `other` needs, if their tokens before `end` agree."""
+        return (
+            end - 1 in self.unscored
+            and end - 1 in other.unscored
+            and self.tokens[end] == other.tokens[end]
+            and self.prompt_top_logprobs >= other.prompt_top_logprobs
+        )
+
     def image_around(self, position: int) -> ImageTokens | None:
         """The one that has tokens both before that position and from it on."""
         return next((run for run in self.prompt.images if run.start < position < run.end), None)
@@ -133,9 +154,8 @@ class SequenceState:
         """What is asked of the rows before `end`."""
         if not self.unscored:
             return (self.sampling_spec(end),) if end == len(self.tokens) else ()
-        top = self._params.prompt_logprobs or 0
         scores = tuple(
-            ScoringSpec(self.tokens[row + 1], top, self.vocab_size)
+            ScoringSpec(self.tokens[row + 1], self.prompt_top_logprobs, self.vocab_size)
             for row in self.unscored[: max(0, end - self.unscored.start)]
         )
         return (*scores, self.sampling_spec(end)) if end == len(self.tokens) else scores
@@ -144,7 +164,7 @@ class SequenceState:
         """Its random key depends on the position, so no history of steps can change the token."""
         params = self._params
         return SamplingSpec(
-            (self._seed, self._choice, position),
+            (self.seed, self._choice, position),
             self.vocab_size,
             params.temperature,
             params.top_p,
@@ -153,6 +173,7 @@ class SequenceState:
             self._top_logprobs,
             self.logits_processors.adjustment() if self.logits_processors else None,
             self.scored_tokens,
+            params.logprobs_mode,
         )
 
     def copy(self) -> "SequenceState":

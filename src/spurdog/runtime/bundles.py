@@ -8,6 +8,7 @@ from spurdog.core.errors import ConfigError, ModelError
 from spurdog.core.step import Capabilities, KvCacheGroup
 from spurdog.runtime.cost_model import CostModel
 from spurdog.runtime.devices.base import Device
+from spurdog.runtime.mapped_files import MappedFiles
 
 _STEP_SECONDS = 0.1
 """A step this long keeps streams smooth, and ends a dropped request promptly."""
@@ -50,8 +51,17 @@ def cost_model_of(bundle: Bundle, device: Device, config: EngineConfig) -> CostM
     )
 
 
+def mapped_files_of(bundle: Bundle, device: Device) -> MappedFiles:
+    return MappedFiles([bundle.weights] if device.maps_weights and bundle.updated is None else [])
+
+
 def loading_error(bundle: Bundle, device: Device, error: Exception) -> ModelError:
     cause = str(error).strip().partition("\n")[0]
+    if bundle.updated is not None:
+        return ModelError(
+            f"Can't load the new weights on {device.description} ({cause}). For a moment it holds both "
+            "versions, so leave room for that, with a smaller cache."
+        )
     return ModelError(
         f"Can't load {bundle.weights} on {device.description} ({cause}). If its memory is "
         "full, use a smaller cache or int4 weights. Otherwise remove that folder and compile again."

@@ -1,9 +1,10 @@
 """Runs a bundle's `step` function."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -17,10 +18,9 @@ from spurdog.core.errors import ModelError
 from spurdog.core.spec import Pooler
 from spurdog.core.step import KvCacheGroup, StepBatch, StepResult
 from spurdog.runtime.adapters import AdapterPool
-from spurdog.runtime.bundles import capabilities_of, cost_model_of
+from spurdog.runtime.bundles import capabilities_of, cost_model_of, mapped_files_of
 from spurdog.runtime.devices.base import Buffer, Device
 from spurdog.runtime.hidden_states import HiddenStates
-from spurdog.runtime.mapped_files import MappedFiles
 from spurdog.runtime.plan import max_plan_words, write_plan
 from spurdog.runtime.pooler import HostPooler
 from spurdog.runtime.row_inputs import embeddings_bytes, row_inputs
@@ -43,7 +43,7 @@ class BundleExecutor:
         adapters: AdapterPool | None = None,
     ) -> None:
         spec, program = bundle.model.spec, bundle.program.interface
-        self._spec, self._program, self._device = spec, program, device
+        self._bundle, self._spec, self._program, self._device = bundle, spec, program, device
         limits = self.capabilities = capabilities_of(bundle, config, groups, max_context, state_slots)
         self._cost_model = cost_model_of(bundle, device, config)
         rows, outputs = limits.max_num_batched_tokens, limits.max_outputs
@@ -61,7 +61,7 @@ class BundleExecutor:
         self._hidden = [device.allocate(4 * rows * program.hidden_words)] if program.hidden_words else []
         self._pooler = HostPooler(bundle, spec.head) if isinstance(spec.head, Pooler) else None
         self._logits = device.allocate(4 * outputs * program.logits_words)
-        self._files = MappedFiles([bundle.weights] if device.maps_weights else [])
+        self._files = mapped_files_of(bundle, device)
         try:
             self._functions = device.submit(partial(StepFunctions, bundle, device)).result()
         except ModelError:
@@ -82,6 +82,21 @@ class BundleExecutor:
     def page_buffer(self, pool: int) -> Buffer:
         """A pool's memory, to read or write between steps."""
         return self.pools[pool]
+
+    @contextmanager
+    def staged_weights(self, archive: NDArray[np.uint8]) -> Iterator[Callable[[], None]]:
+        bundle, head = replace(self._bundle, updated=archive), self._spec.head
+        pooler = HostPooler(bundle, head) if isinstance(head, Pooler) else None
+        spare = [self._device.submit(partial(StepFunctions, bundle, self._device)).result()]
+
+        def swap() -> None:
+            spare[0], self._functions, self._pooler = self._functions, spare[0], pooler
+            self._files.close()
+
+        try:
+            yield swap
+        finally:
+            self._device.release(spare)
 
     def check(self) -> None:
         self._files.check()

@@ -44,9 +44,7 @@ class HostPooler:
         self._head, self._size, offsets = head, spec.hidden_size, archive.header(sizes)[1]
         self._start = _PLACES[read_pooling_config(bundle.text, spec).pooling] * Axis(self._size).padded
         self._floats: dict[str, Floats] = {
-            each.name: np.fromfile(
-                bundle.weights, np.float32, sizes[each.name] // 4, offset=offsets[each.name]
-            )
+            each.name: bundle.read_weights(offsets[each.name], sizes[each.name]).view(np.float32)
             for each in head.parameters(self._size)
         }
 

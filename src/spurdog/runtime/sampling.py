@@ -1,4 +1,4 @@
-"""Samples or scores a token from a row of logits, with no sort or running sum over the whole vocabulary."""
+"""Samples or scores a token from a row of logits. Sampling needs no sort of the whole vocabulary."""
 
 import math
 import struct
@@ -22,7 +22,7 @@ _BLOCK = 256
 _GROUPS = 1024
 _MASK = 2**64 - 1
 # Below this range sampling is greedy, and above it uniform. Outside it f32 could overflow.
-_MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20
 # exp(-80) is far too small ever to be drawn. Much lower are the denormals, which are slow.
 _FLOOR = -80.0
 _LARGEST = 1e30
@@ -51,10 +51,10 @@ def answer(
         return SampledToken(0, math.nan)
 
     if isinstance(request, ScoringSpec):
-        token = request.token
-    elif request.scored_tokens:
+        return _score(request, logits, best, logsumexp)
+    if request.scored_tokens:
         return SampledToken(0, 0.0, pooled=PoolerOutput(logits[list(request.scored_tokens)]))
-    elif drawn is not None and best < request.vocab_size and _allows(request.adjustment, drawn):
+    if drawn is not None and best < request.vocab_size and _allows(request.adjustment, drawn):
         token, logits = drawn, logits[: request.vocab_size]
     else:
         if request.vocab_size < len(logits):
@@ -70,18 +70,65 @@ def answer(
             best = int(adjusted.argmax())
         token = best if greedy else _sample(request, adjusted, best)
 
-    logprob = min(logits.item(token) - logsumexp, 0.0)
+    if request.logprobs_mode == "raw_logprobs":
+        return _report(request, token, logits, logsumexp)
+    if request.logprobs_mode == "raw_logits":
+        return _report(request, token, logits, 0.0, math.inf)
+    shifted, shift = _processed(request, logits, token)
+    if request.logprobs_mode == "processed_logits":
+        return _report(request, token, shifted, -shift, math.inf)
+    return _report(request, token, shifted, math.log(np.exp(np.maximum(shifted, _FLOOR)).sum()))
+
+
+def _score(request: ScoringSpec, logits: Row, best: int, logsumexp: float) -> SampledToken:
+    """An evaluation asks every row for its likeliest token, which is known without reading the row."""
+    token, known = request.token, logits[: request.vocab_size]
+    if request.top_logprobs == 1 and best < len(known):
+        own, likeliest = (min(logits.item(each) - logsumexp, 0.0) for each in (token, best))
+        score = SampledToken(token, own, ((best, likeliest),))
+    else:
+        score = _report(request, token, logits, logsumexp)
+    score.rank = 1 if token == best else 1 + int(np.count_nonzero(known > logits[token]))
+    return score
+
+
+def _report(request: RowRequest, token: int, logits: Row, less: float, most: float = 0.0) -> SampledToken:
+    """Takes `less` from each logit that is asked for. Rounding must not take a logprob past `most`."""
+    logprob = min(logits.item(token) - less, most)
     if not request.top_logprobs:
         return SampledToken(token, logprob)
     ids = _largest(logits[: request.vocab_size], request.top_logprobs)
     ranked = sorted(zip(ids.tolist(), logits[ids].tolist(), strict=True), key=lambda pair: -pair[1])
-    return SampledToken(
-        token, logprob, tuple((other, min(logit - logsumexp, 0.0)) for other, logit in ranked)
-    )
+    return SampledToken(token, logprob, tuple((other, min(logit - less, most)) for other, logit in ranked))
+
+
+def _processed(spec: SamplingSpec, logits: Row, token: int) -> tuple[Row, float]:
+    """The logits that `token` was drawn from, less their largest, and that largest.
+
+    A token that couldn't have been drawn has minus infinity. As in vLLM, a temperature of 0 scales and
+    truncates nothing.
+    """
+    logits = _adjust(logits, spec.adjustment) if spec.adjustment else logits
+    peak = float(logits.max())
+    if spec.temperature < MIN_TEMPERATURE:
+        return logits - peak, peak
+    temperature, top_k = min(spec.temperature, MAX_TEMPERATURE), spec.top_k if spec.top_p else 1
+    with np.errstate(over="ignore"):
+        shifted = (logits - peak) / temperature
+    ids = _largest(logits, top_k) if top_k > 0 else slice(None)
+    kept, least = shifted[ids], math.log(spec.min_p) if spec.min_p else -math.inf
+    if spec.top_p < 1:
+        ordered = np.sort(kept)[::-1]
+        masses = np.exp(np.maximum(ordered, _FLOOR)).cumsum(dtype=np.float64)
+        least = max(least, ordered.item(masses.searchsorted(spec.top_p * masses.item(-1))))
+    # The sampler rounds its sums differently, so its token may be just past the edge.
+    row = np.full_like(shifted, -np.inf)
+    row[ids] = np.where(kept >= min(least, shifted.item(token)), kept, -np.inf)
+    return row, peak / temperature
 
 
 def is_greedy(request: SamplingSpec) -> bool:
-    return request.temperature < _MIN_TEMPERATURE or request.top_k == 1 or request.top_p == 0
+    return request.temperature < MIN_TEMPERATURE or request.top_k == 1 or request.top_p == 0
 
 
 def program_request(request: RowRequest) -> bytes | None:
@@ -89,7 +136,7 @@ def program_request(request: RowRequest) -> bytes | None:
     if (
         isinstance(request, ScoringSpec)
         or request.top_k > 0
-        or request.temperature < _MIN_TEMPERATURE
+        or request.temperature < MIN_TEMPERATURE
         or not request.top_p
     ):
         return None

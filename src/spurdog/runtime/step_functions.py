@@ -16,7 +16,10 @@ class StepFunctions:
     def __init__(self, bundle: Bundle, device: Device) -> None:
         try:
             instance, weights = rt.VmInstance(), rt.ParameterIndex()
-            weights.load(str(bundle.weights))
+            if bundle.updated is None:
+                weights.load(str(bundle.weights))
+            else:
+                weights.load_from_file_handle(rt.FileHandle.wrap_memory(bundle.updated), "irpa")
             self._module = rt.VmModule.copy_buffer(instance, bundle.vmfb.read_bytes())
             provider = weights.create_provider(scope=PARAMETER_SCOPE)
             parameters = rt.create_io_parameters_module(instance, provider)

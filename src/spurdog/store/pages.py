@@ -104,13 +104,11 @@ class PageFolder:
 class DiskPageStore:
     """One model's `PageStore`. It writes on a thread of its own.
 
-    A file's name covers `fingerprint`, so a page that was computed in any other way is never looked for.
+    A page's hash covers the model's fingerprint, so one that was computed otherwise is never looked for.
     """
 
-    def __init__(
-        self, folder: PageFolder, fingerprint: str, page_bytes: Sequence[int], pool: Callable[[int], _Memory]
-    ) -> None:
-        self._folder, self._fingerprint, self._page_bytes, self._pool = folder, fingerprint, page_bytes, pool
+    def __init__(self, folder: PageFolder, page_bytes: Sequence[int], pool: Callable[[int], _Memory]) -> None:
+        self._folder, self._page_bytes, self._pool = folder, page_bytes, pool
         self._writes: Queue[_Write | None] = Queue()
         self._unwritten: dict[str, bytes] = {}
         self._queued_bytes = self._written_bytes = 0
@@ -158,7 +156,7 @@ class DiskPageStore:
         self._thread.join()
 
     def _name(self, pool: int, page_hash: bytes) -> str:
-        return hashlib.sha256(f"{self._fingerprint} {pool} ".encode() + page_hash).hexdigest() + ".kv"
+        return hashlib.sha256(f"{pool} ".encode() + page_hash).hexdigest() + ".kv"
 
     def _has(self, name: str) -> bool:
         if name in self._unwritten:

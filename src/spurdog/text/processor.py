@@ -1,5 +1,7 @@
 """One model's tokenizer, chat templates and grammar compiler, behind one interface."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -82,9 +84,21 @@ class TextProcessor:
         """Once it is set, prompts that are far longer are refused early."""
         self._marker_ids = self._load().marker_ids
         self._generates = generates
+        self.info = self._describe(settings)
+        self.tokenizer_digest = hashlib.sha256((folder / tokenizer).read_bytes()).hexdigest()
+        templates = {name: source for name, (source, _) in settings.templates.items()}
+        others = settings.special_tokens, settings.extra_special_tokens, templates, sorted(self.eos_ids)
+        self.settings_digest = hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()
         self._frames = (
             {} if generates else {texts: self._vocabulary.special_token_template(texts) for texts in (1, 2)}
         )
+
+    def _describe(self, settings: TextSettings) -> dict[str, str | None]:
+        """As vLLM's /tokenizer_info does. Some models name their EOS only by its id."""
+        eos = self.token_bytes(min(self.eos_ids)).decode(errors="replace") if self.eos_ids else None
+        template = settings.templates["default"][0] if self.has_chat_template else None
+        usual = {"bos_token": None, "eos_token": eos, "pad_token": None}
+        return {**usual, **settings.special_tokens, "chat_template": template}
 
     def release(self) -> None:
         """Frees the tokenizer. If it is used after all, it is read again."""

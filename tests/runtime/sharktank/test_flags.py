@@ -2,11 +2,16 @@
 
 import json
 import socket
+import sys
 
 import pytest
 from cli.test_commands import listening
-from runtime.sharktank.exports import GREEDY, OPTIONS, PROMPTS
+from click.testing import CliRunner
+from runtime.sharktank.exports import GREEDY, OPTIONS, PROMPTS, tokens_of
 from safetensors.numpy import save_file
+
+from spurdog import ConfigError
+from spurdog.cli import main
 
 
 def files(exports, name):
@@ -108,3 +113,28 @@ def test_a_server_config_that_cannot_be_honoured(command, tmp_path, settings, wo
 def test_more_beams_than_the_export_has_logits_stops_start_up(command, exports):
     status, _, err = command("serve", *files(exports, "topk"), "--num_beams", 5, "--port", 0)
     assert status == 1 and "only its top 4 logits" in err and "Traceback" not in err
+
+
+def test_compile_takes_an_export_and_its_vmfb_is_served_without_the_compiler(
+    exports, vmfb, tmp_path, monkeypatch
+):
+    def compile_to(out, *flags):
+        return CliRunner().invoke(
+            main, ["compile", str(exports.folder / "plain.mlir"), "-o", str(out), *flags]
+        )
+
+    out = tmp_path / "model.vmfb"
+    assert compile_to(out).exit_code == compile_to(tmp_path / "folder").exit_code == 0
+    assert (tmp_path / "folder" / "program.vmfb").read_bytes() == out.read_bytes()
+    assert "exists" in compile_to(out).output and "only -o" in compile_to(out, "--weights", "int8").output
+    with exports.load("plain") as llm:
+        context = llm.max_context
+    monkeypatch.setitem(sys.modules, "iree.compiler", None)
+    monkeypatch.setenv("SPURDOG_CACHE", str(tmp_path / "cache"))
+    # The kernels' bound on a page table holds, whatever the config says.
+    with exports.load(
+        "plain", out, config=exports.config("plain", tmp_path / "c.json", max_seq_len=2**20)
+    ) as llm:
+        assert tokens_of(llm) == GREEDY and llm.max_context == context
+        with pytest.raises(ConfigError, match="can't be updated"):
+            llm.update_weights({})

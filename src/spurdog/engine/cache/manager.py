@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from spurdog.core.step import NO_PAGE, Capabilities, PageCopy
 from spurdog.engine.cache.groups import FullAttentionGroup, make_group
 from spurdog.engine.cache.page_pool import Lookup
+from spurdog.engine.cache.scores import ScoreCache
 from spurdog.engine.cache.states import StateCache
 from spurdog.engine.sequence import SequenceState
 
@@ -19,6 +20,7 @@ class KvCacheManager:
         self.prefix_caching = prefix_caching and not limits.whole_prompts
         self._page_tokens = limits.page_tokens
         self._has_windows = any(group.sliding_window for group in limits.cache_groups)
+        self.scores = ScoreCache(limits.page_tokens, self.prefix_caching)
         self.states = None
         if limits.state_slots:
             saves_memory = max_idle_tokens is not None
@@ -148,6 +150,12 @@ class KvCacheManager:
         for group, table, first in self._tables(sequence):
             group.pool.release(table[first:])
         sequence.page_tables, sequence.num_computed = [], 0
+
+    def reset_prefix_cache(self) -> None:
+        """Running sequences keep their pages."""
+        self.scores.clear()
+        for pool in self.pools:
+            pool.uncache_all()
 
     def check(self, running: Sequence[SequenceState]) -> None:
         if self.states:

@@ -69,6 +69,11 @@ class PagePool:
             del self._idle[page]
             self._blank.append(page)
 
+    def uncache_all(self) -> None:
+        for page in list(self._hash_of):
+            self.uncache(page)
+        self._evicted.clear()
+
     def evict(self, page_hash: bytes) -> None:
         if (page := self._page_of.get(page_hash)) is not None:
             self.uncache(page)

@@ -33,8 +33,9 @@ class Reply:
         max_tokens: int,
         tokenizer: Tokenizer,
         output_format: OutputFormat,
+        seed: int = 0,
     ) -> None:
-        self.cached_tokens = 0
+        self.cached_tokens, self._seed = 0, seed
         self.finish_reason: FinishReason | None = None
         self.max_tokens = max_tokens
         self._stops, self.end_ids = output_format.endings or output_format.endings_for(
@@ -64,21 +65,15 @@ class Reply:
         """Takes the next token, and says whether it is part of the reply."""
         assert self._tokenizer, "The reply has finished."
         token, self.pooled = sampled.token, sampled.pooled
-        if not self.max_tokens or token in self.end_ids:
-            is_eos = token in self._tokenizer.eos_ids
-            self._finish(None, "", "stop" if self.max_tokens else "length")
-            if self.max_tokens and token in self._params.stop_token_ids:
-                self._stop_reason = token
-                if not is_eos:
-                    self.finish_reason = self._reason_for_a_stop()
+        if not self.max_tokens:
+            self._finish(None, "", "length")
             return False
+        if token in self.end_ids:
+            return self._end(sampled, self._tokenizer)
         self._decoding = self._decoding or self._start_decoding(self._tokenizer)
         detokenizer, for_offsets, parser = self._decoding
         text = detokenizer.push(token, len(self._tokens) >= self._params.min_tokens)
-        self._tokens.append(token)
-        self._logprobs.append(sampled.logprob)
-        self._tops.append(sampled.top)
-        self._offsets.append(self._chars)
+        self._keep(sampled)
         self._chars += len(for_offsets.push(token) if for_offsets else text)
         if detokenizer.stopped is not None:
             self._finish(None, text, "stop")  # If the token is a marker, it is part of the stop string.
@@ -94,7 +89,7 @@ class Reply:
         self._finish(None, "", "length")
         self.finish_reason, self._stop_reason = "length", "cancelled"
 
-    def since(self, event: int) -> GenerationOutput:
+    def since(self, event: int, fingerprint: str = "") -> GenerationOutput:
         scored = not event and len(self.prompt_scores) == len(self._prompt) - 1
         scores, pieces = self.prompt_scores if scored else [], self._pieces[event:]
         return GenerationOutput(
@@ -117,6 +112,9 @@ class Reply:
             score=self._output_format.score(self.pooled)
             if self.pooled and self._output_format.score
             else None,
+            prompt_ranks=[score.rank for score in scores] if scores else [],
+            seed=self._seed,
+            system_fingerprint=fingerprint,
         )
 
     def forget_alternatives(self, end: int) -> None:
@@ -125,6 +123,27 @@ class Reply:
             read = slice(self._forgotten, end)
             self._tops[read] = [()] * len(self._tops[read])
             self._forgotten = end
+
+    def _keep(self, sampled: SampledToken) -> None:
+        self._tokens.append(sampled.token)
+        self._logprobs.append(sampled.logprob)
+        self._tops.append(sampled.top)
+        self._offsets.append(self._chars)
+
+    def _end(self, sampled: SampledToken, tokenizer: Tokenizer) -> bool:
+        """Takes EOS or a stop token, and says whether it is kept."""
+        params, token, text = self._params, sampled.token, ""
+        if params.include_eos:
+            self._keep(sampled)
+        if params.include_stop_str_in_output:
+            self._decoding = self._decoding or self._start_decoding(tokenizer)
+            text = self._decoding.detokenizer.push(token, False)
+        self._finish(None, text, "stop")
+        if token in params.stop_token_ids:
+            self._stop_reason = token
+            if token not in tokenizer.eos_ids:
+                self.finish_reason = self._reason_for_a_stop()
+        return params.include_eos
 
     def _start_decoding(self, tokenizer: Tokenizer) -> _Decoding:
         markers, parser = self._output_format.markers, self._output_format.parser
@@ -146,6 +165,8 @@ class Reply:
             detokenizer, _, parser = self._decoding
             if detokenizer.stopped is None:
                 text += detokenizer.flush()
+            if self._params.include_stop_str_in_output:
+                text += detokenizer.withheld
             piece = parser.push(token, text, True) if parser else Piece(text)
             self._stop_reason = detokenizer.stopped
         self._add(piece)

@@ -32,6 +32,8 @@ class Stream:
         self.num_replies = num_replies
         self.max_unread: int | None = None
         self.dropped = False
+        self.fingerprint = ""
+        """Of the model that runs it. It is final before there is any output."""
         self.progress = Progress(prompt_tokens)
         self._new_reply, self._notify = new_reply, notify
         self._replies: dict[int, Reply] = {}
@@ -114,7 +116,7 @@ class Stream:
     def latest(self) -> Outputs:
         with self._lock:
             self._check()
-            return {index: self._replies[index].since(event) for index, event in sorted(self._latest.items())}
+            return self._outputs(self._latest)
 
     def take(self, whole: bool, waiter: Waiter) -> Outputs | None:
         """Takes what is unread, or the `whole` of an ended stream. If it must wait, it registers `waiter`."""
@@ -183,7 +185,7 @@ class Stream:
         wake(self._waiters.copy())
 
     def _outputs(self, starts: dict[int, int]) -> Outputs:
-        return {index: self.reply(index).since(starts[index]) for index in sorted(starts)}
+        return {index: self.reply(index).since(starts[index], self.fingerprint) for index in sorted(starts)}
 
     def _mark(self, index: int, reply: Reply) -> int:
         """Notes that the reply is about to get an event, and gives that event's number."""

@@ -28,6 +28,7 @@ class Speculator:
 
     def __init__(self, cost: StepCost, draft: Executor | None = None) -> None:
         self.drafted = self.accepted = 0
+        self.executor = draft
         self._model = DraftModel(draft) if draft else None
         # A draft model must catch up on a prompt before it can propose anything.
         self._credit = cost.of_step(0, 1, 1) * (_MAX_CREDIT / 4 if draft else _FIRST_CREDIT)

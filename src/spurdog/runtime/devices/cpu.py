@@ -39,6 +39,21 @@ def available_memory() -> int:
     return max(available, 0)
 
 
+def anonymous_memory(size: int) -> mmap.mmap:
+    try:
+        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        memory = mmap.mmap(-1, size, **private)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Can't reserve {size / 2**30:,.1f} GiB of memory ({error}). Use a smaller cache."
+        ) from error
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        # Attention reads the pool in scattered pieces, each of which would miss in the TLB.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def default_threads() -> int:
     """One for each physical core, within the process's affinity and its cgroup's quota."""
     limits = [MAX_WORKERS, psutil.cpu_count(logical=False) or os.cpu_count() or 1]
@@ -127,18 +142,7 @@ class Cpu(Device):
 
     def allocate(self, size: int) -> HostBuffer:
         """Zeroed memory that costs nothing until it is touched."""
-        try:
-            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-            memory = mmap.mmap(-1, size, **private)
-        except (OSError, OverflowError) as error:
-            raise ConfigError(
-                f"Can't reserve {size / 2**30:,.1f} GiB of memory ({error}). Use a smaller cache."
-            ) from error
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            # Attention reads the pool in scattered pieces, each of which would miss in the TLB.
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        array = np.frombuffer(memory, np.uint8)
+        array = np.frombuffer(anonymous_memory(size), np.uint8)
         buffer = self.hal.allocator.import_host_allocation(
             array,
             rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE,

@@ -1,9 +1,9 @@
 """The executor for Triton kernels. A step is a forward pass and then its sampling, each a recording."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -83,7 +83,7 @@ class RecordedExecutor:
     ) -> None:
         spec, program = bundle.model.spec, bundle.program.interface
         assert program.recording
-        self._spec, self._program, self._device = spec, program, device
+        self._bundle, self._spec, self._program, self._device = bundle, spec, program, device
         limits = capabilities_of(bundle, config, groups, max_context, state_slots)
         self.capabilities = replace(limits, overlaps_steps=not spec.is_encoder)
         self.tiles = dict.fromkeys(program.recording.choices, 0)
@@ -101,7 +101,7 @@ class RecordedExecutor:
         self._unchecked: list[Future[Any]] = []
         self._steps, self._request_words, self._last_result = 0, 0, 0.0
         try:
-            upload_weights(bundle.model, bundle.weights, max_context, self._buffers["weights"])
+            upload_weights(bundle, max_context, self._buffers["weights"])
             device.submit(partial(self._load, bundle)).result()
         except (OSError, RuntimeError, ValueError, IndexError) as error:
             self.close()
@@ -138,6 +138,19 @@ class RecordedExecutor:
         """A pool's memory, once the device has finished the steps that were submitted."""
         self._wait()
         return self.pools[pool]
+
+    @contextmanager
+    def staged_weights(self, archive: NDArray[np.uint8]) -> Iterator[Callable[[], None]]:
+        """The pool leaves no room for a second copy, so the swap overwrites the first."""
+        bundle, head = replace(self._bundle, updated=archive), self._spec.head
+        pooler = HostPooler(bundle, head) if isinstance(head, Pooler) else None
+
+        def swap() -> None:
+            self._wait()
+            upload_weights(bundle, self.capabilities.max_context, self._buffers["weights"])
+            self._pooler = pooler
+
+        yield swap
 
     def check(self) -> None:
         """The weights were copied, so no file can spoil them."""

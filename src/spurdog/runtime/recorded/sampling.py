@@ -8,9 +8,16 @@ from numpy.typing import NDArray
 
 from spurdog.core.options import MAX_TOP_LOGPROBS
 from spurdog.core.recording import ADJUSTMENT, REQUEST, power_of_two
-from spurdog.core.step import LogitsAdjustment, PoolerOutput, RowRequest, SampledToken, ScoringSpec
+from spurdog.core.step import (
+    LogitsAdjustment,
+    PoolerOutput,
+    RowRequest,
+    SampledToken,
+    SamplingSpec,
+    ScoringSpec,
+)
 from spurdog.runtime.recorded.plan import padded
-from spurdog.runtime.sampling import MAX_TEMPERATURE, is_greedy
+from spurdog.runtime.sampling import MAX_TEMPERATURE, MIN_TEMPERATURE, is_greedy
 
 MAX_RESULT_WORDS = 4 + 2 * MAX_TOP_LOGPROBS
 """For each output."""
@@ -30,7 +37,7 @@ def encode(
         4 * outputs,
         False,
     )
-    jobs, words = [], []
+    jobs, words, reports = [], [], False
     for output, each in adjustments.items():
         mask = each.token_bitmask() if each.token_bitmask else None
         tokens = [
@@ -50,7 +57,8 @@ def encode(
         size = request.vocab_size if request.vocab_size and request.vocab_size < vocab else vocab
         listed, given = request.top_logprobs and min(request.top_logprobs, size), 0
         if isinstance(request, ScoringSpec):
-            words.append(pack(request.token, 0, 1, 0, 0, size, 0, 0, 0, 0, listed, result_end, 0))
+            words.append(pack(request.token, 0, 1, 0, 0, size, 0, 0, 0, 0, listed, result_end, 0, 0))
+            reports = True
         else:
             if request.scored_tokens:
                 listed, given = len(request.scored_tokens), end
@@ -61,10 +69,12 @@ def encode(
             top_k = request.top_k if 0 < request.top_k < size else 0
             truncates = truncates or bool(temperature and (top_k or top_p < 1 or min_p))
             seed, choice, position = request.key
+            is_processed = request.logprobs_mode.startswith("processed")
+            reports |= is_processed
             words.append(
                 pack(
                     -1, temperature, top_p, min_p, top_k, size, seed & _SEED_MASK, choice, position,
-                    output in adjustments, listed, result_end, given,
+                    output in adjustments, listed, result_end, given, is_processed,
                 )
             )  # fmt: skip
         result_end += 2 * listed
@@ -74,6 +84,7 @@ def encode(
         "outputs": outputs,
         "adjusted": adjusted,
         "truncates": int(truncates),
+        "reports": int(reports),
         "lists": int(result_end > 4 * outputs),
         "words": max(_LEAST_WORDS, power_of_two(end)),
         "result_words": min(power_of_two(result_end), outputs * MAX_RESULT_WORDS),
@@ -89,18 +100,38 @@ def decode(requests: Sequence[RowRequest], results: NDArray[np.int32], vocab: in
         logprobs = np.where(np.isfinite(totals), np.minimum(floats[1:count:4] - totals, 0), math.nan)
     answers = list(map(SampledToken, results[:count:4].tolist(), logprobs.tolist()))
     at = 4 * padded(len(requests))
-    for output, request in enumerate(requests if len(results) > at else ()):
-        scored = () if isinstance(request, ScoringSpec) else request.scored_tokens
-        end = at + 2 * (len(scored) or min(request.top_logprobs, request.vocab_size or vocab, vocab))
-        answer, logits = answers[output], floats[at + 1 : end : 2]
-        if end > at and not math.isnan(answer.logprob):
-            top = zip(
-                results[at:end:2].tolist(), np.minimum(logits - totals[output], 0).tolist(), strict=True
-            )
-            answers[output] = (
-                SampledToken(0, 0.0, pooled=PoolerOutput(logits.copy()))
-                if scored
-                else SampledToken(answer.token, answer.logprob, tuple(top))
-            )
-        at = end
+    for output, request in enumerate(requests):
+        is_scoring = isinstance(request, ScoringSpec)
+        scored, mode = (
+            ((), "raw_logprobs")
+            if isinstance(request, ScoringSpec)
+            else (request.scored_tokens, request.logprobs_mode)
+        )
+        if not (is_scoring or scored or request.top_logprobs or mode != "raw_logprobs"):
+            continue
+        start, at = (
+            at,
+            at + 2 * (len(scored) or min(request.top_logprobs, request.vocab_size or vocab, vocab)),
+        )
+        answer, logits, last_word = answers[output], floats[start + 1 : at : 2], floats.item(4 * output + 3)
+        if math.isnan(answer.logprob):
+            continue
+        if scored:
+            answers[output] = SampledToken(0, 0.0, pooled=PoolerOutput(logits.copy()))
+            continue
+        values = np.append(floats[4 * output + 1], logits).astype(np.float64)
+        if mode.endswith("logprobs"):
+            values = np.minimum(values - totals[output], 0)
+        elif mode == "processed_logits":
+            values += last_word
+        if isinstance(request, SamplingSpec) and mode.startswith("processed") and _keeps_one(request):
+            values[:2] = 0 if mode == "processed_logprobs" else values[0] / request.temperature
+            values[2:] = -math.inf
+        answer.logprob, answer.rank = values.item(0), int(last_word) if is_scoring else 0
+        answer.top = tuple(zip(results[start:at:2].tolist(), values[1:].tolist(), strict=True))
     return answers
+
+
+def _keeps_one(request: SamplingSpec) -> bool:
+    """Whether it truncates to the likeliest token. The device takes that for a temperature of 0."""
+    return request.temperature >= MIN_TEMPERATURE and is_greedy(request)

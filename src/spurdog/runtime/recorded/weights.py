@@ -5,12 +5,13 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spurdog.core.bundle import Bundle
 from spurdog.core.layouts import BF16, PackedModel
 from spurdog.core.parameters import GROUP
 from spurdog.core.progress import progress
@@ -31,19 +32,19 @@ class _Piece(NamedTuple):
     """The blocks in each of its panels, if they are bf16."""
 
 
-def upload_weights(model: PackedModel, path: Path, context: int, target: Buffer) -> None:
+def upload_weights(bundle: Bundle, context: int, target: Buffer) -> None:
+    model = bundle.model
     sources, targets = archive.header(model.parameter_sizes)[1], weight_offsets(model)
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
     pending: deque[tuple[_Piece, Future[Bytes]]] = deque()
 
     def read(piece: _Piece) -> Bytes:
-        data = np.fromfile(path, np.uint8, piece.size, offset=sources[piece.name] + piece.start)
-        if len(data) < piece.size:
-            raise OSError("the file ends early")
+        data = bundle.read_weights(sources[piece.name] + piece.start, piece.size)
         return _reordered(data, piece.bf16_depth) if piece.bf16_depth else data
 
     total = sum(model.without_mtp.parameter_sizes.values())
-    with progress("Loading the weights", total) as advance, ThreadPoolExecutor(threads) as pool:
+    shown = progress("Loading the weights", total) if bundle.updated is None else nullcontext(lambda _: None)
+    with shown as advance, ThreadPoolExecutor(threads) as pool:
 
         def write_oldest() -> None:
             piece, data = pending.popleft()

@@ -73,6 +73,7 @@ class ExportExecutor:
             vocab_size=traits.vocab_size,
             max_context=max_context,
             page_tokens=size,
+            true_logits=traits.normalization == "none",
             cache_groups=tuple(groups),
             max_num_batched_tokens=tokens,
             max_num_seqs=seqs,

@@ -61,7 +61,7 @@ class HostOps:
         offsets = archive.header(sizes)[1]
         for each in self._head.host_parameters(self._spec.hidden_size, self._spec.final_norm):
             assert isinstance(each, FloatParameter)
-            values = np.fromfile(self._bundle.weights, np.float32, each.size // 4, offset=offsets[each.name])
+            values = self._bundle.read_weights(offsets[each.name], each.size).view(np.float32)
             width = each.tensors[0].shape[-1]
             found[each.name] = values.reshape(-1, Axis(width).padded)[:, :width]
         return found

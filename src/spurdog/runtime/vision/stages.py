@@ -10,9 +10,8 @@ from spurdog.core.bundle import Bundle, stage_name
 from spurdog.core.images import Floats
 from spurdog.core.recording import buffer_names, weight_offsets
 from spurdog.core.step import Capabilities, Span, StepBatch
-from spurdog.runtime.bundles import loading_error
+from spurdog.runtime.bundles import loading_error, mapped_files_of
 from spurdog.runtime.devices.base import Buffer, Device
-from spurdog.runtime.mapped_files import MappedFiles
 from spurdog.runtime.plan import max_plan_words, write_plan
 from spurdog.runtime.recorded.plan import Planner, padded
 from spurdog.runtime.recorded.queue import CommandQueue, HostBuffer
@@ -74,7 +73,7 @@ class StepStages(Stages):
     def __init__(self, bundle: Bundle, device: Device) -> None:
         words = max_plan_words(bundle.program.interface, MAX_CHUNK_ROWS, 0, 1, bundle.model.spec.max_context)
         super().__init__(bundle, device, words)
-        self._files = MappedFiles([bundle.weights] if device.maps_weights else [])
+        self._files = mapped_files_of(bundle, device)
         self._runner = device.submit(partial(StepFunctions, bundle, device)).result()
 
     def close(self) -> None:
@@ -106,7 +105,7 @@ class RecordedStages(Stages):
             self._runner = CommandQueue(device.hal, bundle.vmfb.read_bytes())
 
         try:
-            upload_weights(bundle.model, bundle.weights, context, self._buffers["weights"])
+            upload_weights(bundle, context, self._buffers["weights"])
             device.submit(load).result()
         except (OSError, RuntimeError, ValueError, IndexError) as error:
             self.close()

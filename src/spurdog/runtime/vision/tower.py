@@ -1,9 +1,12 @@
 """Takes crops through a tower's stages, chunk by chunk, so that no piece of the work is long."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spurdog.core.bundle import EXTRA_WORDS, Bundle, Extra
 from spurdog.core.images import Crop, Floats, patch_coordinates
@@ -36,6 +39,7 @@ class VisionTower:
         self._spec, self._head, self._host = spec, spec.projector, HostOps(bundle, spec.projector)
         self._stages = (RecordedStages if program.recording else StepStages)(bundle, device)
         self._piece_products = _PIECE_SECONDS * program.products_per_second * device.relative_speed
+        self._bundle, self._device = bundle, device
         self._spare: Activations | None = None
 
     def encode(self, crops: Sequence[Crop]) -> Generator[None, None, Floats]:
@@ -48,6 +52,19 @@ class VisionTower:
             found.append((yield from self._encode(crop, activations)))
             self._spare = activations if count <= KEPT_PATCHES else None
         return np.concatenate(found)
+
+    @contextmanager
+    def staged_weights(self, archive: NDArray[np.uint8]) -> Iterator[Callable[[], None]]:
+        other = VisionTower(replace(self._bundle, updated=archive), self._device)
+
+        def swap() -> None:
+            self._stages, other._stages = other._stages, self._stages
+            self._host, self._spare = other._host, None
+
+        try:
+            yield swap
+        finally:
+            other.close()
 
     def close(self) -> None:
         self._stages.close()

@@ -28,6 +28,7 @@ class Detokenizer:
         "_special",
         "_stops",
         "stopped",
+        "withheld",
     )
 
     def __init__(
@@ -58,6 +59,8 @@ class Detokenizer:
         """The search as it will be if the provisional text proves right."""
         self.stopped: str | None = None
         """The stop string that matched. No text is returned after it."""
+        self.withheld = ""
+        """The part of it that was cut from the text. That is all, unless some had been sent."""
 
     def push(self, token: int, stoppable: bool = True) -> str:
         """Takes the next token, and returns the text that is now safe to send."""
@@ -73,7 +76,8 @@ class Detokenizer:
             if not stoppable or self._special[token] not in self._stops:
                 return ""
             text = self.flush()
-            self.stopped = self.stopped or self._special[token]
+            if self.stopped is None:
+                self.stopped = self.withheld = self._special[token]
             return text
         text, is_final = self._decoder.push(token)
         if is_final:
@@ -115,6 +119,7 @@ class Detokenizer:
         """At a match, leaves only the text before it held."""
         if match := search.push(text, self._ignored if stoppable else math.inf, marker, last):
             start, self.stopped = match
+            self.withheld = self.stopped[max(0, self._sent - start) :]
             self._held = "".join([self._held, *self._provisional])[: max(0, start - self._sent)]
         elif not stoppable:
             self._ignored = search.length

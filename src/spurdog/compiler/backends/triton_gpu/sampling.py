@@ -18,7 +18,7 @@ def scratch_bytes(vocab: int) -> int:
 
 
 def sampling_commands(vocab: int) -> list[Command]:
-    outputs, adjustments, truncates, lists, words, result_words = map(Symbol, SAMPLING_COUNTS)
+    outputs, adjustments, truncates, reports, lists, words, result_words = map(Symbol, SAMPLING_COUNTS)
     stride, count = Axis(vocab).padded, _chunks(vocab)
     logits, requests, results = Address("logits"), Address("plan"), Address("results")
     adjusted, tokens, chunks = (Address("scratch", outputs * (4 * stride * n)) for n in range(3))
@@ -35,6 +35,14 @@ def sampling_commands(vocab: int) -> list[Command]:
             (stride,),
             CHUNKS=count,
             **_WIDE,
+        ),
+        launch(
+            "sampling.report",
+            (outputs * reports,),
+            (logits, adjusted, requests, results),
+            (stride,),
+            16,
+            BLOCK=8192,
         ),
         launch(
             "sampling.list_logits",

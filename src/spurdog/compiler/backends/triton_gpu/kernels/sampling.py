@@ -21,7 +21,8 @@ from spurdog.compiler.backends.triton_gpu.kernels.common import (
 
 # The words of a request.
 _TOKEN, _TEMPERATURE, _TOP_P, _MIN_P, _TOP_K, _VOCAB, _SEED = map(Const, range(7))
-_CHOICE, _POSITION, _ADJUSTED, _LISTED, _LIST_AT, _GIVEN_AT, _REQUEST_WORDS = map(Const, (*range(8, 14), 16))
+_CHOICE, _POSITION, _ADJUSTED, _LISTED, _LIST_AT, _GIVEN_AT, _PROCESSED = map(Const, range(8, 15))
+_REQUEST_WORDS = Const(16)
 _LARGEST = Const(1e30)
 
 
@@ -228,6 +229,14 @@ def truncate(
             row, vocab, tl.maximum(least, ordered(peak + temperature * tl.log(light))), candidates, BLOCK
         )
 
+    if tl.load(request + _PROCESSED) != 0:  # `report` needs the least key that is kept.
+        edge = tl.full((), LOWEST_KEY, tl.int64)
+        for bit in range(tl.where(top_p < 1, 32, 0)):
+            higher = edge + (tl.full((), 2**31, tl.int64) >> bit)
+            mass = _mass(row, candidates, count, higher.to(tl.int32), peak, temperature, FEW)
+            edge = tl.where(mass >= top_p * total, higher, edge)
+        tl.store(results + 4 * number + 3, tl.maximum(least, edge.to(tl.int32)).to(tl.float32, bitcast=True))
+
     token, is_open = tl.load(results + 4 * number).to(tl.int32, bitcast=True), count > 0
     while is_open:
         key = ordered(tl.load(row + token))
@@ -246,6 +255,46 @@ def truncate(
     tl.debug_barrier()
     tl.store(results + 4 * number, token.to(tl.float32, bitcast=True))
     tl.store(results + 4 * number + 1, tl.load(logits + number * stride + token))
+
+
+@triton.jit
+def report(logits: F32, adjusted: F32, requests: I32, results: F32, stride: Int, BLOCK: Const) -> None:
+    """Ranks a scored token, or replaces a row's logits with the processed ones that its token came from."""
+    number, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    request, row, result = requests + _REQUEST_WORDS * number, logits + number * stride, results + 4 * number
+    vocab, logit = tl.load(request + _VOCAB), tl.load(result + 1)
+    if tl.load(request + _TOKEN) >= 0:
+        likelier = tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, vocab, BLOCK):
+            likelier += (tl.load(row + start + lanes, start + lanes < vocab, -INFINITY) > logit).to(tl.int32)
+        tl.store(result + 3, (1 + tl.sum(likelier)).to(tl.float32))
+    if (tl.load(request + _PROCESSED) == 0) | ~(tl.abs(tl.load(result + 2)) < INFINITY):
+        return
+    source = tl.where(tl.load(request + _ADJUSTED) != 0, adjusted, logits) + number * stride
+    chosen, temperature = (
+        tl.load(source + tl.load(result).to(tl.int32, bitcast=True)),
+        _float(request + _TEMPERATURE),
+    )
+    has_limit = (
+        (tl.load(request + _TOP_K) > 0) | (_float(request + _TOP_P) < 1) | (_float(request + _MIN_P) > 0)
+    )
+    least = tl.where(
+        has_limit & (temperature > 0), tl.load(result + 3).to(tl.int32, bitcast=True), LOWEST_KEY
+    )
+    least, temperature = tl.minimum(least, ordered(chosen)), tl.where(temperature > 0, temperature, 1.0)
+    largest, masses = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, vocab, BLOCK):
+        largest = tl.maximum(largest, tl.load(source + start + lanes, start + lanes < vocab, -INFINITY))
+    peak = tl.max(largest)
+    tl.debug_barrier()
+    for start in range(0, vocab, BLOCK):
+        values = tl.load(source + start + lanes, start + lanes < vocab, -INFINITY)
+        values = tl.where(ordered(values) >= least, (values - peak) / temperature, -INFINITY)
+        tl.store(row + start + lanes, values, start + lanes < vocab)
+        masses += tl.exp(values)
+    tl.store(result + 1, (chosen - peak) / temperature)
+    tl.store(result + 2, tl.log(tl.sum(masses)))
+    tl.store(result + 3, peak / temperature)
 
 
 @triton.jit
