@@ -30,10 +30,10 @@ AGENT = (
 
 
 @contextmanager
-def _start(model, mount=None, drain_seconds=0, **options):
+def _start(model, mount=None, drain_seconds=0, app=None, **options):
     # The tests count a token to a step, and script them.
     with spurdog.LLM(model, threads=1, speculate="off", **options) as llm:
-        app, notes = spurdog.create_app(llm), []
+        app, notes = spurdog.create_app(llm, **app or {}), []
         if mount is None:
             server = Runner(app, drain_seconds, notes.append)
         else:

@@ -96,7 +96,9 @@ class Answerer:
             "completion_tokens": output.usage.completion_tokens,
         }
         reasoning = {"reasoning": output.reasoning_content} if output.reasoning_content else {}
-        return {"output": output.text, **reasoning, "finish_reason": output.finish_reason, "usage": usage}
+        ending = {"finish_reason": output.finish_reason, "usage": usage}
+        provenance = {"seed": output.seed, "system_fingerprint": output.system_fingerprint}
+        return {"output": output.text, **reasoning, **ending, **provenance}
 
     async def _request(self, row: Row) -> dict[str, Any]:
         """It goes to the server's own routes, in this process, so it gets the same reply as over HTTP."""

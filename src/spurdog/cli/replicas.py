@@ -30,6 +30,7 @@ _REFUSED = {
     ("--generate-format", "--num_beams"): "/generate doesn't pass the router. Leave it out.",
     ("--on-demand",): "each would count on the same free memory. Name the models.",
     ("--allow-lora-updates",): "an update would reach only one of them. Name the adapters with --lora.",
+    ("--allow-weight-updates",): "an update would reach only one of them. Start each server yourself.",
 }
 _FLUSH_SECONDS = 5
 _PROBE_SECONDS, _SILENT_PROBES = 2, 5

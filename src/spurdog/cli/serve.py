@@ -22,6 +22,7 @@ from spurdog.cli.replicas import replicas_option, serve_replicas
 from spurdog.cli.served_models import ServedModels
 from spurdog.cli.shortfin import ListsCommand, shortfin_options
 from spurdog.cli.systemd import notify_ready
+from spurdog.core.options import LOGPROBS_MODES
 
 
 @click.command(cls=ListsCommand)
@@ -60,6 +61,15 @@ from spurdog.cli.systemd import notify_ready
     "--lora", multiple=True, metavar="NAME=ADAPTER", help="A PEFT folder, a GGUF or a Hub id. Repeat it."
 )
 @click.option("--allow-lora-updates", is_flag=True, help="Lets clients load and unload adapters.")
+@click.option("--allow-weight-updates", is_flag=True, help="Lets clients replace the weights, and pause.")
+@click.option(
+    "--include-eos", is_flag=True, help="Keeps the token that ends a reply in its ids and logprobs."
+)
+@click.option(
+    "--logprobs-mode",
+    type=click.Choice(LOGPROBS_MODES),
+    help="Processed ones follow temperature and truncation.  [default: raw_logprobs]",
+)
 @click.option(
     "--allowed-media-domains",
     multiple=True,
@@ -119,12 +129,15 @@ def serve(
     generate_format: str,
     replicas: int | None,
     allow_lora_updates: bool,
+    allow_weight_updates: bool,
     **flags: Any,
 ) -> None:
     """Serve each MODEL, or a sharktank export, with the APIs of OpenAI, Anthropic, Ollama and Shortfin."""
     from spurdog.server.http.access import AccessPolicy
     from spurdog.server.http.in_flight import check_timeout
 
+    if allow_weight_updates and (flags["on_demand"] or flags["vmfb"]):
+        raise click.UsageError("--allow-weight-updates can't go with --on-demand or --vmfb. Leave one out.")
     served_models = ServedModels(models, flags | {"enable_lora": allow_lora_updates})
     # click reads an empty variable as unset, but a secret that failed to arrive must not open the server.
     AccessPolicy(os.environ.get("SPURDOG_API_KEY") if api_key is None else api_key, cors_origin, allow_host)
@@ -159,6 +172,7 @@ def serve(
             allow_lora_updates=allow_lora_updates,
             auto_truncate=auto_truncate,
             response_store_size=response_store_size,
+            allow_weight_updates=allow_weight_updates,
         )
         runner = Runner(app, drain_timeout, say)
         runner.config.root_path = (root_path or "").rstrip("/")

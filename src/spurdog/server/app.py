@@ -1,6 +1,7 @@
-"""The FastAPI app: each protocol's routes, and those for health, metrics and cancelling."""
+"""The FastAPI app: each protocol's routes, and those for health, versions, metrics and cancelling."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Literal
 
 from fastapi import FastAPI, Request, Response
@@ -35,11 +36,24 @@ from spurdog.server.protocols.responses.store import DEFAULT_STORE_MIB
 from spurdog.server.protocols.shortfin import routes as shortfin
 from spurdog.server.protocols.shortfin.generate import GenerateAdapter
 from spurdog.server.protocols.tokenize import routes as tokens
+from spurdog.server.protocols.training import routes as training
 from spurdog.server.ui import page
 
 
 class Health(TypedDict):
     status: Literal["ok"]
+
+
+class ModelVersion(TypedDict):
+    id: str
+    system_fingerprint: str
+    fingerprint: dict[str, object]
+    weight_version: str | None
+
+
+class Version(TypedDict):
+    version: str
+    models: list[ModelVersion]
 
 
 class Cancellation(TypedDict):
@@ -60,6 +74,7 @@ def create_app(
     default_model: str | None = None,
     auto_truncate: bool = False,
     response_store_size: int = DEFAULT_STORE_MIB,
+    allow_weight_updates: bool = False,
 ) -> FastAPI:
     """An app that serves `llm`, to run or to mount in your own. Closing `llm` is left to you.
 
@@ -75,6 +90,7 @@ def create_app(
         default_model: Answers the requests that name no model, or one that isn't served.
         auto_truncate: Cuts a text that is too long to embed or rerank, unless its request says not to.
         response_store_size: The MiB of memory for stored responses. With 0, none is stored.
+        allow_weight_updates: Lets clients replace the weights from a folder on this machine, and pause.
     """
     app = FastAPI(
         title="spurdog",
@@ -105,6 +121,7 @@ def create_app(
     responses.add_routes(app, schema, service, response_store_size)
     pooling.add_routes(app, schema, service, auto_truncate)
     lora.add_routes(app, schema, service, allow_lora_updates)
+    training.add_routes(app, schema, service, allow_weight_updates)
     page.add_routes(app)
     shortfin.add_routes(app, schema, service, generate_format, num_beams)
 
@@ -124,6 +141,21 @@ def create_app(
             except EngineError as error:
                 raise APIError(503, str(error), code="engine_error") from None
         return json_response(Health(status="ok"))
+
+    @app.get("/version", **schema.of(Version))
+    async def version() -> Response:
+        """Gives spurdog's version, and all that decides each loaded model's bits."""
+        fingerprints = {llm.name: llm.fingerprint for llm, _ in models.loaded()}
+        listed = [
+            ModelVersion(
+                id=name,
+                system_fingerprint=each.id,
+                fingerprint=asdict(each),
+                weight_version=service.weight_versions.get(name),
+            )
+            for name, each in fingerprints.items()
+        ]
+        return json_response(Version(version=app.version, models=listed))
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

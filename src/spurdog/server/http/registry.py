@@ -4,13 +4,13 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect
 
-from spurdog import LLM, ConfigError, ModelDetails, ModelError
+from spurdog import LLM, ConfigError, ModelDetails, ModelError, RequestError
 from spurdog.server.http.errors import APIError
 
 Found = LLM | ModelDetails
@@ -56,9 +56,13 @@ class ModelRegistry:
         """Each model or adapter, with an adapter's base. It may read the disk."""
         own: list[tuple[ModelDetails, str | None]] = []
         for llm in self.llms:
-            own += [(llm.details, None), *((llm.named(name).details, llm.name) for name in llm.loras)]
+            own.append((llm.details, None))
+            for name in llm.loras:
+                with suppress(RequestError):  # It has just been unloaded.
+                    own.append((llm.with_lora(name).details, llm.name))
         names = {_plain(details.name) for details, _ in own}
-        cached = self._loader.available() if self._loader else ()
+        loaded = {llm.name: llm.details for llm, _ in self.loaded()}
+        cached = [loaded.get(each.name, each) for each in self._loader.available()] if self._loader else ()
         every = own + [(details, None) for details in cached if _plain(details.name) not in names]
         return sorted(every, key=lambda each: each[0].name != self._default)
 

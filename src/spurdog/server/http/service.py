@@ -1,5 +1,6 @@
 """The state that routes share: the served models and the in-flight requests."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ class Service:
     def __init__(self, models: ModelRegistry, timeout: float | None) -> None:
         self.models = models
         self.tracker = RequestTracker(timeout)
+        self.weight_versions: dict[str, str | None] = {}
+        """By a model's name, the label that a trainer sent with its latest weights."""
         self._threads = RequestThreads()
 
     def handle_generation(self, adapter_class: type[ProtocolAdapter]) -> Response:
@@ -38,7 +41,7 @@ class Service:
         self.tracker.check_accepting()
         try:
             async with self.tracker.deadline():
-                body = await read_body(request)
+                body = await _body_of(request)
                 fields, found = await self._threads.run(len(body), lambda: parse(body))
                 add_log_fields(request.scope, model=found.name)
                 with background_task(wait_for_disconnect(request.receive)) as client_gone:
@@ -52,10 +55,19 @@ class Service:
     async def handle_query(self, request: Request, work: Callable[[dict[str, Any]], object]) -> Response:
         """The response of a route that loads no model. `work` gets the body, off the event loop."""
         try:
-            body = await read_body(request) if request.method == "POST" else b"{}"
+            body = await _body_of(request)
             return _response(await self._threads.run(len(body), lambda: work(parse_object(body))))
         except ClientDisconnect:
             return Response(status_code=499)
+
+
+async def _body_of(request: Request) -> bytes:
+    """A GET has its fields in its query."""
+    return (
+        await read_body(request)
+        if request.method == "POST"
+        else json.dumps({**request.query_params}).encode()
+    )
 
 
 def _response(result: object) -> Response:

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -53,10 +53,11 @@ def json_parts(value: object) -> Iterator[str]:
         yield "]"
 
 
-def in_slices(items: Sequence[object]) -> Iterator[Encoded]:
-    """Stands for a long, flat list in `json_parts`."""
-    for start in range(0, len(items), _SLICE_ITEMS):
-        yield Encoded(to_json(items[start : start + _SLICE_ITEMS])[1:-1])
+def in_slices(items: Iterable[object], size: int = _SLICE_ITEMS) -> Iterator[Encoded]:
+    """Stands for a long list in `json_parts`, which would encode each item by itself."""
+    rest = iter(items)
+    while some := list(islice(rest, size)):
+        yield Encoded(to_json(some)[1:-1])
 
 
 class BodyWriter:

@@ -5,8 +5,9 @@ from reprlib import repr as brief
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from typing_extensions import TypedDict
 
-from spurdog import LLM, GenerationHandle, RequestError
+from spurdog import LLM, GenerationHandle, GenerationOutput, RequestError
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.wire import validate
 
@@ -36,6 +37,7 @@ KNOWN_OPTIONS: NeutralValues = {
     **dict.fromkeys(["audio", "web_search_options", "chat_template", "json_schema"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids", "moderation"], ()),
+    **dict.fromkeys(["include_eos", "logprobs_mode"], ()),
 }
 
 
@@ -92,6 +94,10 @@ class SamplingFields(RequestBody):
     )
     logit_bias: SkipValidation[dict[str, float] | None] = Field(None, description="By token id.")
     stop_token_ids: SkipValidation[list[int] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = Field(None, description="No others are sampled.")
+    bad_words: SkipValidation[list[str] | None] = Field(None, description="The reply has none of these.")
+    include_stop_str_in_output: bool | None = None
+    include_eos: bool | None = Field(None, description="Keeps the token that ends a reply, with its logprob.")
     structured_outputs: dict[str, Any] | None = Field(None, examples=[{"choice": ["yes", "no"]}])
     # The Python API validates it. Pydantic's error would quote the value, which is a secret.
     cache_salt: SkipValidation[str | None] = Field(
@@ -133,6 +139,17 @@ class TemplateFields(RequestBody):
             "chat_template_kwargs": given | (self.chat_template_kwargs or {}) or None,
             "allow_control_tokens": self.allow_control_tokens,
         }
+
+
+class Provenance(TypedDict, total=False):
+    """What it takes to get a reply again."""
+
+    seed: int
+    system_fingerprint: str
+
+
+def provenance_of(output: GenerationOutput) -> Provenance:
+    return {"seed": output.seed, "system_fingerprint": output.system_fingerprint}
 
 
 def read_seed(seed: int | None) -> int | None:

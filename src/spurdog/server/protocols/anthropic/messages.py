@@ -13,7 +13,7 @@ from spurdog.server.http.wire import json_response, typed_event
 from spurdog.server.protocols.anthropic import replies
 from spurdog.server.protocols.anthropic.requests import CountTokensRequest, MessagesRequest
 from spurdog.server.protocols.blocks import Block, BlockBuilder, arguments_of
-from spurdog.server.protocols.bodies import read_limit, submit_within_cache
+from spurdog.server.protocols.bodies import provenance_of, read_limit, submit_within_cache
 
 _PARAM_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
 _SIGNATURE = "unsigned"  # Some clients send back only the thinking that has a signature.
@@ -47,7 +47,7 @@ class MessagesAdapter(ProtocolAdapter):
     def render_response(self, outputs: Sequence[GenerationOutput]) -> Response:
         [output] = outputs
         content = [self._content(block) for block in BlockBuilder.of(output)]
-        return json_response(self._message(content, output.usage, self._finish_fields(output)))
+        return json_response(self._message(content, output, self._finish_fields(output)))
 
     def render_events(self, outputs: Mapping[int, GenerationOutput]) -> Iterator[str]:
         return map(typed_event, self._events(outputs[0]))
@@ -69,7 +69,7 @@ class MessagesAdapter(ProtocolAdapter):
 
     def _events(self, output: GenerationOutput) -> Iterator[dict[str, Any]]:
         if self._last is None:  # This waits for the first output, since it reports the cached tokens.
-            message = self._message([], output.usage, {"stop_reason": None, "stop_sequence": None})
+            message = self._message([], output, {"stop_reason": None, "stop_sequence": None})
             yield {"type": "message_start", "message": message}
         self._last = output
         for change, block in self._blocks.push(output):
@@ -105,7 +105,7 @@ class MessagesAdapter(ProtocolAdapter):
         return {"type": "thinking", "thinking": thinking, "signature": _SIGNATURE}
 
     def _message(
-        self, content: list[replies.ContentBlock], usage: Usage, finish_fields: replies.StopFields
+        self, content: list[replies.ContentBlock], output: GenerationOutput, finish_fields: replies.StopFields
     ) -> replies.MessageReply:
         return {
             "id": self._id,
@@ -113,7 +113,8 @@ class MessagesAdapter(ProtocolAdapter):
             "role": "assistant",
             "model": self._llm.name,
             "content": content,
-            "usage": _usage(usage),
+            "usage": _usage(output.usage),
+            **provenance_of(output),
             **finish_fields,
         }
 

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.wire import json_response
+from spurdog.server.protocols.bodies import Provenance
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -55,7 +56,7 @@ class StopFields(TypedDict):
     cancelled: NotRequired[bool]
 
 
-class MessageReply(StopFields):
+class MessageReply(StopFields, Provenance):
     id: str
     type: Literal["message"]
     role: Literal["assistant"]

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Literal
 
 from fastapi import FastAPI, Response
-from typing_extensions import TypedDict
 
 from spurdog import LLM, GenerationHandle, GenerationOutput, RequestError
 from spurdog.server.http.adapter import ProtocolAdapter
@@ -14,7 +13,7 @@ from spurdog.server.http.errors import APIError, rename_params
 from spurdog.server.http.schema import OpenAPISchema
 from spurdog.server.http.service import Service
 from spurdog.server.http.wire import event, json_response
-from spurdog.server.protocols.bodies import submit_within_cache, unsupported
+from spurdog.server.protocols.bodies import Provenance, provenance_of, submit_within_cache, unsupported
 from spurdog.server.protocols.llama_cpp.lines import LineCutter
 from spurdog.server.protocols.llama_cpp.requests import InfillRequest, LlamaCompletionRequest, LlamaRequest
 from spurdog.server.protocols.openai.replies import error_body, error_response
@@ -22,7 +21,7 @@ from spurdog.server.protocols.openai.replies import error_body, error_response
 _PARAM_NAMES = {"max_tokens": "n_predict", "n": "n_cmpl", "response_format": "json_schema"}
 
 
-class LlamaCompletion(TypedDict, total=False):
+class LlamaCompletion(Provenance, total=False):
     """A stream's chunks have only the first three, until the last."""
 
     index: int
@@ -115,6 +114,7 @@ class _LlamaAdapter(ProtocolAdapter):
             "content": "",
             "stop": True,
             "model": self._llm.name,
+            **provenance_of(output),
             "stop_type": "limit"
             if was_cut or output.finish_reason == "length"
             else "word"

@@ -17,7 +17,7 @@ from spurdog.server.http.errors import APIError, rename_params
 from spurdog.server.http.wire import to_json
 from spurdog.server.http.writing import LargeJsonResponse
 from spurdog.server.protocols.blocks import arguments_of
-from spurdog.server.protocols.bodies import submit_within_cache, unsupported
+from spurdog.server.protocols.bodies import provenance_of, submit_within_cache, unsupported
 from spurdog.server.protocols.ollama import replies
 from spurdog.server.protocols.ollama.replies import OllamaReply, nanoseconds
 from spurdog.server.protocols.ollama.requests import (
@@ -104,6 +104,7 @@ class _GenerationAdapter(ProtocolAdapter):
             "done": True,
             "done_reason": "length" if output.finish_reason == "length" else "stop",
             **self._last_fields(),
+            **provenance_of(output),
             "total_duration": nanoseconds(self.load_seconds + time.perf_counter() - self._started),
             "load_duration": nanoseconds(self.load_seconds),
             "prompt_eval_count": metrics.prompt_tokens,

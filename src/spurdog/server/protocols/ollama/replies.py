@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.wire import json_response
+from spurdog.server.protocols.bodies import Provenance
 
 
 class OllamaReplyMessage(TypedDict):
@@ -17,7 +18,7 @@ class OllamaReplyMessage(TypedDict):
     tool_calls: NotRequired[list[dict[str, Any]]]
 
 
-class OllamaReply(TypedDict, total=False):
+class OllamaReply(Provenance, total=False):
     """A chat's has `message`, and otherwise it has `response`. The durations are in nanoseconds."""
 
     model: str

@@ -5,7 +5,7 @@ from typing import Any
 
 from spurdog import LLM, GenerationHandle, GenerationOutput, ToolCall
 from spurdog.server.http.errors import APIError
-from spurdog.server.protocols.openai.adapter import OpenAIAdapter, finite, token_name
+from spurdog.server.protocols.openai.adapter import OpenAIAdapter, finite
 from spurdog.server.protocols.openai.replies import (
     AssistantMessage,
     Call,
@@ -37,8 +37,7 @@ class ChatAdapter(OpenAIAdapter):
         return [self._llm.submit_chat(self._messages, **self._options)]
 
     def _top_level_fields(self, output: GenerationOutput) -> dict[str, object]:
-        prompt = output.prompt_token_ids
-        return {"prompt_token_ids": prompt} if self._token_ids and prompt else {}
+        return self._prompt_fields(output)
 
     def _choice(self, index: int, output: GenerationOutput) -> ChatChoice:
         message: AssistantMessage = {"role": "assistant", "content": output.text, "refusal": None}
@@ -95,8 +94,11 @@ class ChatAdapter(OpenAIAdapter):
         }
 
     def _entry(self, token: int, logprob: float) -> TokenLogprob:
-        data = self._token_bytes(token)
-        return {"token": token_name(data), "logprob": finite(logprob), "bytes": list(data)}
+        return {
+            "token": self._name(token),
+            "logprob": finite(logprob),
+            "bytes": list(self._token_bytes(token)),
+        }
 
 
 def _call(call: ToolCall) -> Call:

@@ -7,10 +7,13 @@ from typing import Any, cast
 
 from spurdog import LLM, GenerationHandle, GenerationOutput
 from spurdog.server.http.wire import check_prompt_count
+from spurdog.server.http.writing import in_slices
 from spurdog.server.protocols.bodies import unsupported
-from spurdog.server.protocols.openai.adapter import OpenAIAdapter, finite, token_name
+from spurdog.server.protocols.openai.adapter import OpenAIAdapter, finite
 from spurdog.server.protocols.openai.replies import TextChoice, TextLogprobs
 from spurdog.server.protocols.openai.requests import CompletionRequest
+
+_SLICE_TOKENS = 256
 
 
 class CompletionsAdapter(OpenAIAdapter):
@@ -28,8 +31,8 @@ class CompletionsAdapter(OpenAIAdapter):
             if request.echo or not request.add_special_tokens:
                 raise unsupported("suffix", request.suffix, "It can't go with echo or add_special_tokens.")
             self._options["suffix"] = request.suffix
-        if request.echo:
-            self._options["prompt_logprobs"] = request.logprobs
+        if request.echo and request.logprobs is not None:
+            self._options["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
             if _is_scoring_request(request, self._options["max_tokens"]):
                 # lm-eval drops the last entry unread. If EOS were left out, that would be the prompt's.
                 self._options["ignore_eos"] = True
@@ -58,10 +61,8 @@ class CompletionsAdapter(OpenAIAdapter):
             self._echoed[index] = len(echo)
         text = (echo or "") + output.text
         logprobs = self._logprobs_of(index, output, echo) if self._logprobs else None
-        choice = cast(TextChoice, {"text": text, "logprobs": logprobs, **self._finish_fields(index, output)})
-        if self._token_ids and output.prompt_token_ids:
-            choice["prompt_token_ids"] = output.prompt_token_ids
-        return choice
+        choice = {"text": text, "logprobs": logprobs, **self._finish_fields(index, output)}
+        return cast(TextChoice, choice | self._prompt_fields(output))
 
     def _chunk_choices(self, index: int, output: GenerationOutput) -> Iterable[TextChoice]:
         echoes = self._request.echo and output.prompt_token_ids
@@ -72,18 +73,21 @@ class CompletionsAdapter(OpenAIAdapter):
         offsets: Iterable[int] = ()
         if echo is not None:
             prompt = output.prompt_token_ids
-            rows += zip(prompt[1:], output.prompt_logprobs, output.prompt_top_logprobs, strict=False)
+            asked = (top[: self._request.logprobs] for top in output.prompt_top_logprobs)
+            rows += zip(prompt[1:], output.prompt_logprobs, asked, strict=False)
             # Nothing predicts the first token, and a prompt cancelled during prefill has no logprobs.
             rows[:0] = [(token, None, ()) for token in prompt[: len(prompt) - len(rows)]]
             offsets = self._offsets_in(echo, prompt)
         rows += zip(output.generated_ids, output.generated_log_probs, output.top_logprobs, strict=True)
         offsets = chain(offsets, [self._echoed.get(index, 0) + offset for offset in output.text_offsets])
-        return {
-            "tokens": (self._name(token) for token, _, _ in rows),
+        tops = (None if row[1] is None else self._top(*row) for row in rows)
+        logprobs = {
+            "tokens": in_slices((self._name(token) for token, _, _ in rows), _SLICE_TOKENS),
             "token_logprobs": [None if value is None else finite(value) for _, value, _ in rows],
-            "top_logprobs": (None if row[1] is None else self._top(*row) for row in rows),
-            "text_offset": offsets,
+            "top_logprobs": in_slices(tops, _SLICE_TOKENS // (1 + (self._request.logprobs or 0))),
+            "text_offset": in_slices(offsets, _SLICE_TOKENS),
         }
+        return cast(TextLogprobs, logprobs)
 
     def _top(self, chosen: int, value: float, alternatives: Iterable[tuple[int, float]]) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -91,14 +95,11 @@ class CompletionsAdapter(OpenAIAdapter):
             top.setdefault(self._name(token), finite(logprob))
         return {**top, self._name(chosen): finite(value)}
 
-    def _name(self, token: int) -> str:
-        return token_name(self._token_bytes(token))
-
     def _offsets_in(self, text: str, tokens: Iterable[int]) -> Iterable[int]:
         decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
         for token in tokens:
             yield min(offset, len(text))
-            piece = decoder.decode(self._llm.token_bytes(token))
+            piece = decoder.decode(self._token_bytes(token))
             if text.startswith(piece, offset):
                 offset += len(piece)
             else:  # The tokenizer added this piece, such as BOS or a leading space, or normalized it.
@@ -108,4 +109,4 @@ class CompletionsAdapter(OpenAIAdapter):
 def _is_scoring_request(request: CompletionRequest, max_tokens: int | None) -> bool:
     sets_eos_options = request.ignore_eos is not None or request.min_tokens
     constrained = request.structured_outputs or request.response_format
-    return request.logprobs is not None and max_tokens == 1 and not sets_eos_options and not constrained
+    return max_tokens == 1 and not sets_eos_options and not constrained

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from spurdog.server.http.errors import APIError
 from spurdog.server.http.wire import json_response
+from spurdog.server.protocols.bodies import Provenance
 
 _Choice = TypeVar("_Choice")
 
@@ -37,10 +38,22 @@ class TextLogprobs(TypedDict):
     text_offset: Iterable[int]
 
 
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = Iterable[dict[str, RankedLogprob] | None]
+"""For each token of the prompt, itself and its alternatives by id. The first has none."""
+
+
 class TextChoice(ChoiceBase):
     text: str
     logprobs: TextLogprobs | None
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    seed: NotRequired[int]
 
 
 class TokenLogprob(TypedDict):
@@ -97,7 +110,7 @@ class DeltaChoice(ChoiceBase):
     logprobs: ChatLogprobs | None
 
 
-class Reply(TypedDict, Generic[_Choice]):
+class Reply(Provenance, Generic[_Choice]):
     id: str
     object: str
     created: int
@@ -105,6 +118,7 @@ class Reply(TypedDict, Generic[_Choice]):
     choices: list[_Choice]
     usage: NotRequired[Usage | None]
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Completion(Reply[TextChoice]):
@@ -136,6 +150,8 @@ class Model(TypedDict):
     created_at: str
     max_input_tokens: int
     max_tokens: int
+    system_fingerprint: str | None
+    fingerprint: dict[str, object] | None
 
 
 class ModelList(TypedDict):

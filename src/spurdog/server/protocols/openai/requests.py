@@ -28,7 +28,6 @@ class GenerationRequest(SamplingFields):
     hints: ClassVar[Mapping[str, str]] = {
         "functions": "Use tools.",
         "function_call": "Use tool_choice.",
-        "prompt_logprobs": "On /v1/completions, use echo with logprobs.",
         **{f"guided_{kind}": "Use structured_outputs." for kind in ("json", "regex", "choice", "grammar")},
     }
 
@@ -40,6 +39,13 @@ class GenerationRequest(SamplingFields):
     stop: SkipValidation[str | list[str] | None] = None
     response_format: dict[str, Any] | None = Field(None, examples=[{"type": "json_object"}])
     return_token_ids: bool = Field(False, description="Adds `prompt_token_ids` and `token_ids`.")
+    return_tokens_as_token_ids: bool = Field(False, description="Logprobs name a token like `token_id:7`.")
+    prompt_logprobs: int | None = Field(
+        None, ge=0, le=MAX_TOP_LOGPROBS, description="Scores the prompt, with this many alternatives."
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] | None = (
+        None
+    )
     stream_options: StreamOptions | None = None
 
     def options(self) -> dict[str, Any]:
@@ -52,6 +58,8 @@ class GenerationRequest(SamplingFields):
             "n": self.n,
             "stop": self.stop,
             "response_format": self.response_format,
+            "prompt_logprobs": self.prompt_logprobs,
+            "logprobs_mode": self.logprobs_mode,
         }
 
 

@@ -1,5 +1,6 @@
 """OpenAI's routes."""
 
+from dataclasses import asdict
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
@@ -33,6 +34,8 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
             "created_at": f"{created:%Y-%m-%dT%H:%M:%SZ}",
             "max_input_tokens": model.max_context,
             "max_tokens": model.max_context,
+            "system_fingerprint": model.fingerprint.id if model.fingerprint else None,
+            "fingerprint": asdict(model.fingerprint) if model.fingerprint else None,
         }
 
     chat = schema.of(replies.ChatCompletion, request=ChatRequest, event=replies.ChatCompletionChunk)

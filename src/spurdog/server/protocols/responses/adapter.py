@@ -12,7 +12,7 @@ from spurdog.server.http.adapter import ProtocolAdapter
 from spurdog.server.http.errors import APIError, rename_params
 from spurdog.server.http.wire import json_response, to_json, typed_event
 from spurdog.server.protocols.blocks import Block, BlockBuilder, Change, arguments_of
-from spurdog.server.protocols.bodies import unsupported
+from spurdog.server.protocols.bodies import provenance_of, unsupported
 from spurdog.server.protocols.openai.replies import error_body, error_response
 from spurdog.server.protocols.responses import replies
 from spurdog.server.protocols.responses.items import to_messages
@@ -176,6 +176,7 @@ class ResponsesAdapter(ProtocolAdapter):
             **self._initial,
             "status": "completed",
             "stop_reason": last.stop_reason,
+            **provenance_of(last),
             "output": [self._item(block) for block in blocks],
             "usage": {
                 "input_tokens": usage.prompt_tokens,

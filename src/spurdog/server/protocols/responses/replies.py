@@ -4,6 +4,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from spurdog.server.protocols.bodies import Provenance
+
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
 
@@ -80,7 +82,7 @@ class ResponseUsage(TypedDict):
     total_tokens: int
 
 
-class ResponseObject(TypedDict):
+class ResponseObject(Provenance):
     id: str
     object: Literal["response"]
     created_at: int

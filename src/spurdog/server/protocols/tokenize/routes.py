@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, in vLLM's format."""
+"""/tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
 from typing import Any, ClassVar
 
@@ -44,6 +44,15 @@ class Detokenized(TypedDict):
     prompt: str
 
 
+class TokenizerInfo(TypedDict):
+    """It also has the model's other special tokens."""
+
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+
+
 def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
     @app.post("/tokenize", **schema.of(Tokenized, request=TokenizeRequest))
     async def tokenize(request: Request) -> Response:
@@ -54,6 +63,11 @@ def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service) -> None:
     async def detokenize(request: Request) -> Response:
         """Gives the text of token ids, control tokens included."""
         return await service.handle_call(request, _detokenize)
+
+    @app.get("/tokenizer_info", **schema.of(TokenizerInfo))
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        """Gives the special tokens and the chat template."""
+        return await service.handle_call(request, lambda llm, _: dict(llm.tokenizer_info))
 
 
 def _tokenize(llm: LLM, fields: dict[str, Any]) -> dict[str, object]:

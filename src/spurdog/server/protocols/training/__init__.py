@@ -1,0 +1,1 @@
+"""The routes that an RL trainer drives, in SGLang's and vLLM's formats."""
