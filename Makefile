@@ -6,7 +6,8 @@ ARGS ?=
 QEMU ?= qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
 
 # The dev environment has tokenizers 0.23, as transformers and litellm do. These run again with 1.x.
-TOKENIZER_TESTS := tests/text tests/weights/test_gguf_tokenizers.py tests/api/test_encoders.py
+TOKENIZER_TESTS := tests/text/tokenizer tests/text/chat tests/text/test_processor.py tests/text/grammar/test_grammars.py \
+	tests/weights/test_gguf_tokenizers.py tests/api/test_encoders.py
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
@@ -30,8 +31,9 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(ARGS)
 
 test-ci: MARKS := not matrix
-test-ci test-all: $(VENV)/.arm $(VENV)/.tokenizers-1
-	REQUIRE_TOKENIZERS=0 REQUIRE_VULKAN=1 REQUIRE_CHROMIUM=1 ARM_RUN_MODULE='$(QEMU) $(abspath $(VENV))/arm/iree/_runtime_libs/iree-run-module' \
+test-ci test-all: $(VENV)/.arm $(VENV)/.tokenizers-1 $(VENV)/.runtime-only
+	RUNTIME_ONLY_VENV=$(abspath $(VENV))/runtime-only \
+		REQUIRE_TOKENIZERS=0 REQUIRE_VULKAN=1 REQUIRE_CHROMIUM=1 ARM_RUN_MODULE='$(QEMU) $(abspath $(VENV))/arm/iree/_runtime_libs/iree-run-module' \
 		$(BIN)/python -m pytest -n 2 --dist loadfile -m '$(MARKS)' $(ARGS)
 	REQUIRE_TOKENIZERS=1 PYTHONPATH=$(abspath $(VENV))/tokenizers-1 \
 		$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(TOKENIZER_TESTS)
@@ -72,6 +74,13 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.created
 $(VENV)/.tokenizers-1: $(VENV)/.dev
 	rm -rf $(VENV)/tokenizers-1
 	$(INSTALL) --target $(VENV)/tokenizers-1 --no-deps 'tokenizers>=1,<2'
+	@touch $@
+
+# The install of docs/deploying.md. It is editable, so that it follows the source.
+$(VENV)/.runtime-only: deploy/requirements-runtime.txt $(VENV)/.dev
+	$(BIN)/python -m venv --without-pip $(VENV)/runtime-only
+	$(BIN)/python -m pip --python $(VENV)/runtime-only install --disable-pip-version-check --no-compile -r $<
+	$(BIN)/python -m pip --python $(VENV)/runtime-only install --disable-pip-version-check --no-deps -e .
 	@touch $@
 
 # IREE's runtime for Arm, in the version that is installed for this machine.

@@ -66,7 +66,7 @@ def test_a_model_matches_the_reference_and_is_batch_invariant(tmp_path, name):
     "name",
     matrix(
         [*QUICK, "modernbert", "qwen3-mean"],
-        ["mpnet", "modernbert-mean-reranker", "embeddinggemma", "logit-score"],
+        ["mpnet", "embeddinggemma"],
     ),
 )
 def test_so_it_does_on_vulkan(vulkan, tmp_path, name):

@@ -97,13 +97,13 @@ def test_bf16_matches_transformers(tmp_path, case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["idefics3", "gemma3", "gemma4"])
+@pytest.mark.parametrize("case", matrix(["idefics3", "gemma3", "gemma4"], ["gemma3"]))
 def test_int8_is_close(tmp_path, case):
     check_against_transformers(tmp_path, case, 0.06 if case == "gemma4" else 0.02)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", matrix(["gemma3", "gemma4_unified", "qwen3_vl"], ["gemma3", "qwen3_vl"]))
+@pytest.mark.parametrize("case", matrix(["gemma3", "gemma4_unified", "qwen3_vl"], ["qwen3_vl"]))
 def test_the_portable_gpu_kernels_match_transformers(tmp_path, vulkan, case):
     check_against_transformers(tmp_path, case, 0.001, weights="bf16", device="vulkan")
 

@@ -13,7 +13,7 @@ from checkpoints import TINY, write_checkpoint
 from encoders import write_encoder
 from gguf import GGMLQuantizationType as Kind
 from ggufs import BLOCKY, write_gguf
-from stepping import HERE, TOKENS
+from stepping import HERE, TOKENS, marked
 
 from spurdog import LLM, ClosedError, ConfigError, ModelError, RequestError
 
@@ -89,7 +89,9 @@ def test_each_setting_matches_peft(llm, base, tmp_path, case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", [name for name in CASES if name not in LLAMAS])
+@pytest.mark.parametrize(
+    "case", marked([[name] for name in CASES if name not in LLAMAS], matrix=["gemma4", "shared expert"])
+)
 def test_other_families_match_peft(tmp_path, case):
     check_against_peft(tmp_path, case, 0.004, weights="bf16")
 

@@ -61,10 +61,9 @@ def write_pair(folder, embedding):
 @pytest.mark.parametrize(
     ("embedding", "target"),
     marked([("Q6_K", target) for target in (*HERE, "vulkan")])
-    + [
-        pytest.param(name, HERE[0], marks=pytest.mark.exhaustive)
-        for name in ("Q4_K", "IQ4_XS", "MXFP4", "Q5_1")
-    ],
+    + marked(
+        [(name, HERE[0]) for name in ("Q4_K", "IQ4_XS", "MXFP4", "Q5_1")], [HERE[0]], ["IQ4_XS", "Q5_1"]
+    ),
     ids=lambda each: getattr(each, "name", each),
 )
 def test_every_kept_type_computes_what_its_values_do_at_its_own_size(tmp_path, request, embedding, target):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from checkpoints import random_tensors, write_checkpoint
 from ggufs import BLOCKY
-from stepping import HERE, TOKENS, all_logits, assert_batch_invariant, marked, row_errors, running
+from stepping import ALIKE, HERE, TOKENS, all_logits, assert_batch_invariant, marked, row_errors, running
 
 from spurdog.core.layouts import PackedModel, rotated_layout
 from spurdog.models import identify
@@ -77,7 +77,9 @@ def test_it_is_no_larger_than_the_tensors_of_llama_cpps_q4_k_m(sizes, q4_k_m):
 
 
 @pytest.mark.parametrize(
-    "target", marked([target] for target in (*HERE, "vulkan")), ids=lambda t: getattr(t, "name", t)
+    "target",
+    marked(([target] for target in (*HERE, "vulkan")), matrix=ALIKE),
+    ids=lambda t: getattr(t, "name", t),
 )
 def test_the_kernels_compute_with_the_weights_that_it_stores(tmp_path, request, target):
     tensors, layouts = random_tensors(CONFIG), PackedModel.preset(identify(CONFIG)[1], "int4").layouts

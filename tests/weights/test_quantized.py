@@ -8,7 +8,7 @@ from arm import arm_errors, needs_arm
 from checkpoints import TINY, write_checkpoint
 from families import FAMILIES, family_tensors
 from quantized_checkpoints import E2M1, FORMATS, compressed_config, gptq_config, llama, quantize, resized
-from stepping import HERE, TOKENS, all_logits, assert_batch_invariant, marked, row_errors, running
+from stepping import ALIKE, HERE, TOKENS, all_logits, assert_batch_invariant, marked, row_errors, running
 
 from spurdog import ModelError
 from spurdog.models import identify
@@ -127,9 +127,8 @@ def test_gptq_of_gpt2_is_not_transposed_again(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    marked([("mixed", target) for target in (*HERE, "vulkan")])
-    + [("mxfp4", HERE[0])]
-    + [pytest.param(name, HERE[0], marks=pytest.mark.exhaustive) for name in ("awq", "gptq")],
+    marked([("mixed", target) for target in (*HERE, "vulkan")], matrix=ALIKE)
+    + marked([(name, HERE[0]) for name in ("mxfp4", "awq", "gptq")], [HERE[0]], ["awq"]),
     ids=lambda each: getattr(each, "name", each),
 )
 def test_a_quantized_model_gives_the_logits_of_its_floats(name, target, tmp_path, request):

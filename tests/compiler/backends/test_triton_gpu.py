@@ -58,9 +58,7 @@ def assert_tensor_cores_and_no_spills(kernel, architecture, path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "architecture", matrix(SHARED_KIB, ["sm_86", "sm_90", "sm_100", "gfx942", "gfx1201"])
-)
+@pytest.mark.parametrize("architecture", matrix(SHARED_KIB, ["sm_90", "gfx942"]))
 def test_matmuls_of_each_width_use_tensor_cores_and_spill_no_registers(architecture, tmp_path):
     spec = identify(LLAMA)[1]
     layouts = dict(PackedModel.preset(spec, "int4").layouts)
