@@ -41,7 +41,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: spurdog
-          image: spurdog:0.1.0
+          image: spurdog:0.2.0
           args:
             - serve
             - HuggingFaceTB/SmolLM2-360M-Instruct

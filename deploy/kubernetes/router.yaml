@@ -32,7 +32,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: router
-          image: spurdog:0.1.0
+          image: spurdog:0.2.0
           args:
             - route
             - http://spurdog-replica-0.spurdog-replica:8000

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[2]
 SAYS = {"chat.py": "Paris", "handles.py": "STOPPED", "paged_cache.py": "8 of 8 pages are free"}
 
 
-@pytest.mark.parametrize("page", ["python.md", "lifecycle.md", "tools.md", "embeddings.md"])
+@pytest.mark.parametrize(
+    "page", ["python.md", "lifecycle.md", "tools.md", "embeddings.md", "reproducibility.md"]
+)
 def test_a_pages_code_runs_from_top_to_bottom(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
     assert blocks
@@ -35,7 +37,7 @@ def test_every_public_name_is_documented():
 
 
 def test_every_example_is_tested():
-    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*SAYS, "fastapi_app.py"}
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*SAYS, "fastapi_app.py", "grpo.py"}
 
 
 @pytest.mark.parametrize("example", SAYS)
@@ -52,3 +54,11 @@ def test_the_fastapi_example_serves_its_own_route_and_openais():
         assert reply.json()["usage"]["completion_tokens"] == 2
     with pytest.raises(spurdog.ClosedError):
         names["llm"].check_health()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(3600)
+def test_the_grpo_example_raises_the_reward():
+    pytest.importorskip("trl", reason="it needs PyTorch and TRL, which no make target installs")
+    first, last = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]()
+    assert last > first + 0.3

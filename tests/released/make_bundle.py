@@ -27,7 +27,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "bundle")
         checkpoint = write_checkpoint(Path(scratch, "checkpoint"), SMALL)
-        subprocess.run([sys.executable, "-m", "spurdog", "compile", checkpoint, "-o", bundle], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "spurdog", "compile", checkpoint, "-o", bundle, "--target=avx2"],
+            check=True,
+        )
         with spurdog.LLM(bundle, threads=1) as llm:
             reply = llm.chat(MESSAGE, max_tokens=0, prompt_logprobs=0)
         with tarfile.open(HERE / f"{spurdog.__version__}.tar.xz", "x:xz") as archive:

@@ -1,4 +1,4 @@
-"""What 0.1.0 left on disk keeps working. `make_cache.py` recorded it."""
+"""What each release left on disk keeps working. `make_cache.py` recorded it."""
 
 import json
 import shutil
@@ -7,36 +7,43 @@ from pathlib import Path
 
 import pytest
 from cli.hub import COMMIT, mock_hub
+from marks import matrix
 from released.make_cache import HUB_MODELS, score, weights_digest, write_repository, write_source
 
 from spurdog.store.importing import LoadOptions, from_folder, from_gguf_file
 from spurdog.store.manifest import read_manifest
 
 HERE = Path(__file__).parent
-MANIFESTS = json.loads((HERE / "0.1.0-manifests.json").read_text())
+MANIFESTS = [json.loads(path.read_text()) for path in sorted(HERE.glob("*-manifests.json"))]
 
 
-@pytest.mark.parametrize("name", MANIFESTS)
-def test_a_version_1_bundle_of_each_family_means_what_one_made_today_does(name, tmp_path):
+@pytest.mark.parametrize("name", MANIFESTS[-1])
+def test_a_released_bundle_of_each_family_means_what_one_made_today_does(name, tmp_path):
     source = write_source(tmp_path / "source", name)
     if source.is_file():
         today = from_gguf_file(source, LoadOptions(None, None, None))
     else:
         today = from_folder(source, LoadOptions("bf16", None, None))
-    (tmp_path / "manifest.json").write_text(json.dumps(MANIFESTS[name]["manifest"]))
-    assert read_manifest(tmp_path).model == read_manifest(today).model
-    assert weights_digest(today / "weights.irpa") == MANIFESTS[name]["weights"]
+    for record in (each[name] for each in MANIFESTS if name in each):
+        (tmp_path / "manifest.json").write_text(json.dumps(record["manifest"]))
+        assert read_manifest(tmp_path).model == read_manifest(today).model
+        assert weights_digest(today / "weights.irpa") == record["weights"]
+
+
+@pytest.mark.exhaustive
+def test_the_cache_of_0_2_0_serves_offline(tmp_path):
+    assert OldCache(tmp_path, HUB_MODELS[0], "0.2.0").load()[1] == [2]
 
 
 class OldCache:
-    def __init__(self, folder, model):
-        self._folder, self._model = folder, model
+    def __init__(self, folder, model, release="0.1.0"):
+        self._folder, self._model, self._release = folder, model, release
         self.restore()
 
     def restore(self):
         for name in ("weights", "references"):
             shutil.rmtree(self._folder / "cache" / name, ignore_errors=True)
-        with tarfile.open(HERE / "0.1.0-cache.tar.xz") as archive:
+        with tarfile.open(HERE / f"{self._release}-cache.tar.xz") as archive:
             archive.extractall(self._folder, filter="data")
 
     def load(self, hub=None):
@@ -52,7 +59,8 @@ class OldCache:
         return "an earlier spurdog packed" in done.stderr, versions
 
 
-@pytest.mark.parametrize("model", [HUB_MODELS[0], pytest.param(HUB_MODELS[1], marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", matrix(HUB_MODELS, HUB_MODELS[:1]))
 def test_a_cached_model_is_packed_again_when_it_can_be_and_still_serves_when_it_cant(model, tmp_path):
     cache = OldCache(tmp_path, model)
     assert cache.load() == (True, [1]), "offline, with the download deleted"
