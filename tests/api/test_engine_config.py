@@ -129,6 +129,7 @@ def test_a_gemma_3_shape_needs_under_a_quarter_of_the_memory_at_32k_tokens(tmp_p
 
 
 @pytest.mark.parametrize("family", ["gemma3", pytest.param("mistral", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_freeing_window_pages_changes_no_output_with_or_without_a_draft_model(tmp_path, family):
     folder, prompts = (
         write_family(tmp_path, family),

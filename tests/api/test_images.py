@@ -10,6 +10,7 @@ from checkpoints import TINY, random_tensors
 from ggufs import BYTE_TOKENS, converted, write_gguf
 from marks import matrix
 from safetensors.numpy import load_file, save_file
+from stepping import marked
 from vision_models import (
     CASES,
     REFERENCES,
@@ -110,7 +111,7 @@ def test_the_portable_gpu_kernels_match_transformers(tmp_path, vulkan, case):
 
 @pytest.mark.parametrize(
     ("case", "weights"),
-    [("gemma3", "int8"), ("qwen3_vl", "bf16"), pytest.param("qwen3_5", "bf16", marks=pytest.mark.exhaustive)],
+    marked([("gemma3", "int8"), ("qwen3_vl", "bf16"), ("qwen3_5", "bf16")], ["gemma3", "qwen3_5"]),
 )
 def test_requests_keep_their_solo_bits(tmp_path, monkeypatch, case, weights):
     check_solo_bits(tmp_path, case, monkeypatch, weights=weights)

@@ -24,6 +24,7 @@ CYCLE = 70
 
 
 @pytest.mark.parametrize("name", marked([["glm4_moe"], ["deepseek_v3"]], ["deepseek_v3"]))
+@pytest.mark.exhaustive
 def test_its_logits_match_transformers(tmp_path, name):
     bundle = prepare(write_with_mtp(tmp_path, name), "bf16")
     states, tokens, pages = HiddenStates(bundle.program.interface), TOKENS.tolist(), [[3, 0, 4, 1]]

@@ -35,6 +35,7 @@ def test_speculation_changes_no_bit_greedy_or_sampled(real_model, tiny_model):
         LLM(real_model, draft=tiny_model)
 
 
+@pytest.mark.exhaustive
 def test_a_draft_model_changes_no_bit(tmp_path):
     """The draft is the model's own first layer. The others are many, but do little."""
     config = TINY | {"num_hidden_layers": 24}

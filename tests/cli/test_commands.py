@@ -67,6 +67,7 @@ def test_run_prints_only_the_answer_to_stdout(command, tiny_model, answer):
     assert "1 thread," in err and "tokens in" in err
 
 
+@pytest.mark.exhaustive
 def test_run_continues_the_text_if_there_is_no_template(command, endless_model):
     with spurdog.LLM(endless_model, threads=1) as llm:
         expected = llm.generate("Hello", seed=3, max_tokens=20).text
@@ -155,6 +156,7 @@ def test_ctrl_c_again_and_again_ends_quietly(spawn, endless_model, name):
 
 
 @pytest.mark.parametrize("flag", ["-Sn", "-n"], ids=["soft", "hard"])
+@pytest.mark.exhaustive
 def test_more_clients_than_file_descriptors_are_served_or_told_429(spawn, endless_model, flag):
     under = ["sh", "-c", f'ulimit {flag} 128 && exec "$@"', "sh"]
     process = spawn("serve", endless_model, "--port=0", "--threads=1", "--log-format=off", under=under)

@@ -95,6 +95,7 @@ def test_run_takes_an_adapter(command, tiny_model, adapters, answers):
     assert (status, out) == (0, f"{answers[1]}\n")
 
 
+@pytest.mark.exhaustive
 def test_run_takes_an_image_from_a_model_on_the_hub(command, tmp_path):
     (path := tmp_path / "a.png").write_bytes(encoded(picture()))
     with LLM(folder := write_vision_model(tmp_path / "model", "idefics3")) as llm:

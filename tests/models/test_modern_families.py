@@ -44,7 +44,11 @@ def errors(bundle, family):
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    marked(CASES, OTHERS, [*ALIKE, *((family, "vulkan") for family in (*OTHERS, "lfm3", "gemma4"))]),
+    marked(
+        CASES,
+        [*OTHERS, "lfm3", "gemma4, experts"],
+        [*ALIKE, *((family, "vulkan") for family in (*OTHERS, "lfm3", "gemma4"))],
+    ),
     ids=lambda value: getattr(value, "name", value),
 )
 def test_bf16_matches_transformers_and_is_batch_invariant(tmp_path, request, family, target):

@@ -39,7 +39,12 @@ def main():
                 entry.size = path.stat().st_size
                 archive.addfile(entry, io.BytesIO(path.read_bytes()))
     logprobs = [round(value, 4) for value in reply.prompt_logprobs]
-    record = {"message": MESSAGE, "token_ids": reply.prompt_token_ids, "logprobs": logprobs}
+    record = {
+        "message": MESSAGE,
+        "token_ids": reply.prompt_token_ids,
+        "logprobs": logprobs,
+        "kernels": "avx2",
+    }
     (HERE / f"{spurdog.__version__}.json").write_text(json.dumps(record) + "\n")
 
 

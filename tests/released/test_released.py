@@ -34,7 +34,7 @@ def test_a_released_bundle_opens_unchanged_and_gives_its_recorded_output(release
         reply = llm.chat(record["message"], max_tokens=0, prompt_logprobs=0)
     assert reply.prompt_token_ids == record["token_ids"]
     # These logprobs range over several units. AVX2 quantizes activations more coarsely than the other sets.
-    tolerance = 0.2 if llm.info.kernels == "avx2" else 0.15
+    tolerance = 0.2 if "avx2" in (llm.info.kernels, record.get("kernels")) else 0.15
     assert reply.prompt_logprobs == pytest.approx(record["logprobs"], abs=tolerance)
     assert contents(tmp_path) == before
 

@@ -131,6 +131,7 @@ def test_gptq_of_gpt2_is_not_transposed_again(tmp_path):
     + marked([(name, HERE[0]) for name in ("mxfp4", "awq", "gptq")], [HERE[0]], ["awq"]),
     ids=lambda each: getattr(each, "name", each),
 )
+@pytest.mark.exhaustive
 def test_a_quantized_model_gives_the_logits_of_its_floats(name, target, tmp_path, request):
     quantized, plain = write_both(tmp_path, *(writers.gpt_oss() if name == "mxfp4" else llama(name)))
     assert kept_roles(quantized, plain) & {"down", "expert_down"}

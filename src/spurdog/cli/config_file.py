@@ -14,10 +14,10 @@ MAX_BYTES = 2**20
 
 
 def _read(context: click.Context, parameter: click.Parameter, path: Path | None) -> None:
-    import yaml
-
     if path is None:
         return
+    import yaml
+
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:

@@ -4,10 +4,8 @@ If the executor overlaps steps, each is submitted before the tokens of the one b
 """
 
 import logging
-import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -20,22 +18,18 @@ from spurdog.core.images import ImageEncoder, ImageTokens
 from spurdog.core.lora import Adapter
 from spurdog.core.options import SamplingParams
 from spurdog.core.outputs import Stats
-from spurdog.core.step import Executor, PageStore, SampledToken
+from spurdog.core.step import Executor, PageStore
 from spurdog.core.text import OutputFormat, Tokenizer
+from spurdog.engine.active_requests import ActiveRequests
 from spurdog.engine.admission import check_images, check_request
 from spurdog.engine.cache.offloading import Offloader
-from spurdog.engine.counters import Counters
-from spurdog.engine.grammar_masks import GrammarState, MaskWorkers
 from spurdog.engine.images import ImageQueue
 from spurdog.engine.inbox import Inbox
-from spurdog.engine.jobs import Job
 from spurdog.engine.output.stream import Stream
 from spurdog.engine.output.waiters import Waiter, wake
 from spurdog.engine.request import RequestState
-from spurdog.engine.running_step import Answers, RunningStep
-from spurdog.engine.scheduled_step import ScheduledStep
+from spurdog.engine.running_step import RunningStep
 from spurdog.engine.scheduler import Scheduler
-from spurdog.engine.sequence import SequenceState
 from spurdog.engine.speculative.speculator import Speculator
 from spurdog.engine.watchdog import Watchdog
 
@@ -45,7 +39,6 @@ _POLL_SECONDS = 0.1
 """How often a thread that waits for the engine checks that it is still healthy."""
 _PIECE_SECONDS = 0.04
 """After this long, the vision tower and the moving of pages wait until the streams have had a step."""
-_NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
 class Host(Protocol):
@@ -86,17 +79,16 @@ class Engine:
         self._host = host
         self._max_queue = max_queue
         self._step_timeout = step_timeout
-        self._scheduler = Scheduler(self._limits, prefix_caching, max_idle_tokens, page_store)
-        self._offloader = self._scheduler.offloader
+        scheduler = Scheduler(self._limits, prefix_caching, max_idle_tokens, page_store)
+        self._offloader = scheduler.offloader
+        self._images = ImageQueue(image_encoder, prefix_caching, self._wake) if image_encoder else None
+        self._inbox = Inbox(fingerprint or Fingerprint())
+        self._requests = ActiveRequests(
+            self._limits, scheduler, self._inbox, speculator, self._images, self._wake
+        )
 
         self._lock = threading.RLock()
         self._went_idle = threading.Condition(self._lock)
-        self._inbox = Inbox(fingerprint or Fingerprint())
-        self._live: dict[Stream, RequestState] = {}
-        self._held_up: dict[RequestState, None] = {}
-        """The requests that wait for a grammar's mask or for their reader."""
-        self._unbuilt_jobs = 0
-        self._masks = MaskWorkers(self._limits.overlaps_steps)
         self._in_flight: RunningStep | None = None
         """A step whose sequences have advanced, but whose tokens have yet to come back."""
         self._finished_at = 0.0
@@ -104,8 +96,6 @@ class Engine:
         self._error: SpurdogError | None = None
         self._stuck = self._has_failed = False
         self._released = threading.Event()
-        self._counters = Counters()
-        self._images = image_encoder and ImageQueue(image_encoder, prefix_caching, self._wake)
         self._watchdog = Watchdog(step_timeout, self._work_done, self._on_stuck)
         if page_store:
             page_store.start(self._wake)
@@ -140,13 +130,12 @@ class Engine:
         stream = request.stream
         with self._lock:
             self.check()
-            if bounded and self._waiting + count > self._max_queue:
+            if bounded and (waiting := self._requests.num_waiting) + count > self._max_queue:
                 raise QueueFullError(
-                    f"The queue is full: {self._waiting:,} prompts are waiting and the limit is "
+                    f"The queue is full: {waiting:,} prompts are waiting and the limit is "
                     f"{self._max_queue:,}. Try again shortly."
                 )
-            self._inbox.add(request)
-            self._unbuilt_jobs += count
+            self._requests.add(request)
             if not self._stepping:
                 self._watchdog.arm()
                 self._host.call_soon(self._step_or_fail)
@@ -155,7 +144,7 @@ class Engine:
 
     def stats(self) -> Stats:
         with self._lock:
-            return self._counters.stats(self._scheduler, self._waiting, self._speculator)
+            return self._requests.stats()
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -166,9 +155,9 @@ class Engine:
         with self._lock:
             self.check()
             self._inbox.hold(holder)
-            for stream in [*self._inbox.arriving, *self._live] if abort else ():
+            for stream in self._requests.streams if abort else ():
                 stream.stop()
-            while self._inbox.is_held_by(holder) and (self._inbox.arriving or self._live or self._in_flight):
+            while self._inbox.is_held_by(holder) and (self._requests.streams or self._in_flight):
                 self._went_idle.wait(_POLL_SECONDS)
                 self.check()
 
@@ -231,20 +220,18 @@ class Engine:
             self._released.wait(_JOIN_SECONDS)
 
     @property
-    def _waiting(self) -> int:
-        preempted = sum(not each.page_tables for request in self._held_up for each in request.blocked)
-        encoding = self._images.waiting if self._images and not self._error else ()
-        restoring = offloader.restoring if (offloader := self._scheduler.offloader) else ()
-        return self._unbuilt_jobs + len(self._scheduler.waiting) + preempted + len(encoding) + len(restoring)
+    def _scheduler(self) -> Scheduler:
+        """A failure replaces it."""
+        return self._requests.scheduler
 
     def _work_done(self) -> int:
         pieces = self._images.pieces if self._images else 0
-        return self._counters.steps + pieces + (self._offloader.moves if self._offloader else 0)
+        return self._requests.counters.steps + pieces + (self._offloader.moves if self._offloader else 0)
 
     def _notify(self, stream: Stream) -> None:
         """It takes no lock, and nor does `_wake`, so a finalizer may call it."""
         self._inbox.post(stream)
-        if self._held_up or self._inbox.held:
+        if self._requests.any_wait_for_news:
             self._wake()
 
     def _between_steps(self, change: Callable[[], None]) -> None:
@@ -289,15 +276,7 @@ class Engine:
         self._has_failed |= not isinstance(error, ClosedError)
         self._error = error
         self._watchdog.stop()
-        # The step in progress may be using any of this state, so the scheduler is replaced, not unwound.
-        requests = [*self._inbox.take_all(), *self._live.values()]
-        preemptions = self._scheduler.preemptions
-        self._scheduler = Scheduler(self._limits)
-        self._scheduler.preemptions = preemptions
-        self._live, self._held_up, self._unbuilt_jobs = {}, {}, 0
-        for request in requests:
-            request.cancel_masks()
-            request.stream.fail(error)
+        self._requests.fail_all(error)
 
     # On the host's thread.
 
@@ -324,8 +303,7 @@ class Engine:
         with self._lock:
             if self._error:
                 return
-            self._take_inbox()
-            self._unblock()
+            self._requests.before_step()
             step = self._scheduler.schedule(self._executor.cost)
             encodes = self._images and self._images.take_from(self._scheduler)
             moves = self._offloader and self._offloader.has_work
@@ -334,7 +312,7 @@ class Engine:
                 self._watchdog.disarm()
                 self._went_idle.notify_all()
                 return
-            self._start(step)
+            self._requests.start_step(step)
             draft_slots = (
                 self._speculator.reserve(step, self._scheduler)
                 if self._speculator and step.num_tokens
@@ -382,27 +360,18 @@ class Engine:
                     self._images.waiting.discard(sequence)
                     if error:
                         sequence.job.stream.fail(error)
-                        self._retire(sequence.job.stream)
+                        self._requests.retire(sequence.job.stream)
                     else:
                         self._scheduler.resume(sequence)
             if sequences or time.perf_counter() > deadline or not self._images.is_ready:
                 return
 
     def _advance_early(self, running: RunningStep) -> None:
-        """Acts as if the step had run. Whatever reads or reuses its pages comes after it on the device."""
         with self._lock:
             if self._error:
                 return
-            self._in_flight, running.placeholders = running, {}
-            for sequence, count in running.step.num_tokens.items():
-                if not self._counts(sequence):
-                    continue
-                self._scheduler.advance(sequence, count, ())
-                if (number := running.outputs.get(sequence)) is not None:
-                    running.placeholders[sequence] = number
-                    sequence.tokens.append(-1 - number)
-                    if len(sequence.tokens) >= sequence.max_length:
-                        self._live[sequence.job.stream].release(sequence, self._scheduler)
+            self._in_flight = running
+            self._requests.advance_early(running)
 
     def _finish(self, running: RunningStep) -> None:
         result = running.result()
@@ -412,132 +381,9 @@ class Engine:
             with self._lock:
                 if self._error:
                     return
-                self._counters.steps += 1
-                if running.placeholders is None:
-                    answers = self._advance(running.step, result)
-                else:
-                    answers = {}
-                    for sequence in running.placeholders:
-                        answers[sequence] = result[sequence]
-                        sequence.tokens.pop()
-                self._publish(answers, to_wake)
-                self._prepare_next_step(answers, self._finished_at - began)
+                self._requests.finish_step(running, result, self._finished_at - began, to_wake)
         finally:
             wake(to_wake)
-
-    def _take_inbox(self) -> None:
-        for stream, request in self._inbox.take():
-            if request:
-                self._live[stream] = request
-                self._feed(request)
-            if stream.dropped or stream.ended:
-                self._retire(stream)
-
-    def _feed(self, request: RequestState) -> None:
-        self._unbuilt_jobs -= request.jobs_left
-        request.feed(self._scheduler, self._limits.max_num_seqs)
-        self._unbuilt_jobs += request.jobs_left
-
-    def _unblock(self) -> None:
-        for request in list(self._held_up):
-            if error := request.unblock(self._scheduler):
-                request.stream.fail(error)
-                self._retire(request.stream)
-                continue
-            if not request.stream.is_backlogged:
-                self._feed(request)
-                if not request.blocked:
-                    del self._held_up[request]
-
-    def _start(self, step: ScheduledStep) -> None:
-        for sequence, cached in step.started:
-            stream = sequence.job.stream
-            self._live[stream].start(sequence, cached, self._masks, bool(self._speculator))
-            self._counters.add_prompt(stream, len(sequence.tokens), cached)
-
-    def _counts(self, sequence: SequenceState) -> bool:
-        """Whether its span is kept. It may have ended in the step before, or lacked its grammar's mask."""
-        if not sequence.page_tables:
-            return False
-        if sequence.logits_processors and (grammar := sequence.grammar) and grammar.missed:
-            grammar.missed = False
-            self._block(sequence)
-            return False
-        return True
-
-    def _advance(self, step: ScheduledStep, result: Answers) -> Answers:
-        """Gives each span's answers, less those that followed a rejected draft token or lacked a mask."""
-        answers: Answers = {}
-        total = 0
-        for sequence, count in step.num_tokens.items():
-            if not self._counts(sequence):
-                continue
-            sampled, drafts, accepted = result[sequence], step.drafts.get(sequence, ()), 0
-            while accepted < len(drafts) and sampled[accepted].token == drafts[accepted]:
-                accepted += 1
-            answers[sequence] = sampled[: accepted + 1] if drafts else sampled
-            total += accepted
-            self._scheduler.advance(sequence, count, drafts[:accepted])
-        if self._speculator:
-            self._speculator.record_accepted(total)
-        return answers
-
-    def _publish(self, answers: Answers, to_wake: list[Waiter]) -> None:
-        new_tokens: dict[Stream, list[tuple[int, SampledToken]]] = defaultdict(list)
-        for sequence, sampled in answers.items():
-            job: Job = sequence.job
-            for each in sampled:
-                if math.isnan(each.logprob):
-                    job.stream.fail(EngineError(_NOT_FINITE))
-                    break
-            else:
-                if sampled and (tokens := job.update(sequence, sampled, self._scheduler)):
-                    new_tokens[job.stream] += tokens
-        for stream, tokens in new_tokens.items():
-            self._counters.publish(stream, tokens, to_wake)
-
-    def _prepare_next_step(self, answers: Answers, step_seconds: float) -> None:
-        """Ends what has finished, starts the next masks, and blocks what must wait."""
-        by_stream: dict[Stream, list[SequenceState]] = defaultdict(list)
-        for sequence in answers:
-            by_stream[sequence.job.stream].append(sequence)
-        for stream, sequences in by_stream.items():
-            if stream.dropped or stream.ended:
-                self._retire(stream)
-                continue
-            request, need_masks = self._live[stream], dict[SequenceState, tuple[GrammarState, int]]()
-            for sequence in sequences:
-                if stream.reply(sequence.job.replies.start).finish_reason:
-                    request.end(sequence.job, self._scheduler)
-                elif (grammar := sequence.grammar) and grammar.length < sequence.num_generated:
-                    need_masks[sequence] = grammar, sequence.tokens[-1]
-            if need_masks and not self._masks.compute(list(need_masks.values()), step_seconds):
-                for sequence in need_masks:
-                    self._block(sequence)
-            if stream.is_backlogged:
-                self._held_up[request] = None
-                for job in request.jobs:
-                    self._block(job.sequences[0])
-            elif request.jobs_left:
-                self._feed(request)
-
-    def _block(self, sequence: SequenceState) -> None:
-        request = self._live[sequence.job.stream]
-        self._held_up[request] = None
-        request.block(sequence, self._scheduler)
-        if sequence.grammar:
-            sequence.grammar.mask.add_done_callback(self._wake)
-
-    def _retire(self, stream: Stream) -> None:
-        if request := self._live.pop(stream, None):
-            self._counters.drops += not stream.ended
-            self._unbuilt_jobs -= request.jobs_left
-            self._held_up.pop(request, None)
-            request.cancel_masks()
-            for job in list(request.jobs):
-                request.end(job, self._scheduler)
-            if self._images and self._images.waiting:
-                self._images.drop_unwanted()
 
     def _reset_caches(self) -> None:
         with self._lock:
@@ -555,7 +401,7 @@ class Engine:
                 self._speculator.close()
             if self._images:
                 self._images.close()
-            self._masks.close()
+            self._requests.close()
             self._watchdog.join(_JOIN_SECONDS)
         finally:
             self._released.set()

@@ -2,6 +2,8 @@ import httpx
 import pytest
 from cli.router.cluster import has_ended, opening, until
 
+pytestmark = pytest.mark.exhaustive  # Each starts a cluster of its own.
+
 
 def still_generates(replica):
     before = replica.metric("generation_tokens_total")
@@ -59,7 +61,6 @@ def test_sigterm_fails_no_request_whether_to_one_replica_or_to_all(own_cluster):
     assert not any(child.is_running() for child in cluster.children)
 
 
-@pytest.mark.exhaustive
 def test_requests_for_a_frozen_replica_are_retried_on_another(own_cluster):
     cluster, first = own_cluster, opening()
     with cluster.endless_stream(first) as (lost, frozen), cluster.load([first, opening(), opening()]):

@@ -50,7 +50,12 @@ def test_chunks_and_a_reused_prefix(exports, calls):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("topk", {"prefix_caching": False}), ("plain", {}), ("raw", {})]
+    ("name", "options"),
+    [
+        ("topk", {"prefix_caching": False}),
+        ("plain", {}),
+        pytest.param("raw", {}, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_no_prefix_is_reused_if_it_is_off_or_the_export_cannot(exports, name, options):
     with exports.load(name, **options) as llm:
@@ -97,7 +102,7 @@ def test_f16_softmax_final_logits_and_several_batch_sizes(exports, calls):
         assert "decode_bs4" in {name for name, _, _ in calls}
 
 
-@pytest.mark.parametrize("name", [*EXACT, "half"])
+@pytest.mark.parametrize("name", [*EXACT, pytest.param("half", marks=pytest.mark.exhaustive)])
 def test_the_module_supplies_what_an_old_config_lacks(exports, tmp_path, name):
     with exports.load(name, config=exports.config(name, tmp_path / "old.json", without=NEWER_FIELDS)) as llm:
         assert tokens_of(llm)[1] == GREEDY[1]
