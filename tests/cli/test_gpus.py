@@ -10,10 +10,11 @@ from checkpoints import TINY, write_checkpoint
 from click.testing import CliRunner
 from fake_cuda import build_driver
 
-from spurdog import ConfigError
+from spurdog import ConfigError, ModelError
 from spurdog.cli import main
 from spurdog.compiler import targets
 from spurdog.runtime.devices import discovery, vendors
+from spurdog.store.prepare import prepare
 
 needs_triton = pytest.mark.skipif(not targets.triton_version(), reason="it needs the extra gpu")
 CHOOSE = """
@@ -86,8 +87,19 @@ def test_tune_refuses_the_cpu_before_any_download():
 
 @needs_triton
 @pytest.mark.exhaustive
-def test_compile_needs_no_gpu_and_its_bundle_serves_on_the_cpu_too(tmp_path):
+def test_compile_needs_no_gpu_and_its_bundle_serves_on_the_cpu_too(tmp_path, monkeypatch):
     model, out = write_checkpoint(tmp_path / "model", TINY | {"num_hidden_layers": 1}), tmp_path / "out"
     assert "Wrote" in command("compile", model, "-o", out, "--device", "hip", "--target", "gfx1100")
     assert json.loads((out / "manifest.json").read_text())["program"]["target"] == "triton-gfx1100"
     assert "1 tokens in" in command("run", out, "Hi", "--max-tokens", 1)
+
+    def program_on(architecture):
+        """With neither the compiler nor Triton."""
+        runnable = targets.runnable_targets("hip", architecture)
+        return prepare(out, target=targets.target_for("hip", None, architecture), runnable=runnable).vmfb
+
+    monkeypatch.setitem(sys.modules, "iree.compiler", None)
+    monkeypatch.setattr(targets, "triton_version", lambda: None)
+    assert program_on("gfx1100") == out / "program.vmfb"
+    with pytest.raises(ModelError, match="is for triton-gfx1100, so one must be compiled for hip-gfx942"):
+        program_on("gfx942")
