@@ -67,7 +67,7 @@ def test_a_bundle_for_older_kernels_is_served_as_it_is(tiny_model, tmp_path, uni
         LLM(bundle)
 
 
-def test_what_needs_compiling_gets_one_line(tiny_model, tmp_path, uninstall, capfd):
+def test_what_needs_compiling_gets_one_line(tiny_model, tmp_path, uninstall):
     bundle = compiled(tiny_model, tmp_path / "bundle")
     (mlir := tmp_path / "model.mlir").write_text("module {}")
     uninstall()
@@ -81,6 +81,8 @@ def test_what_needs_compiling_gets_one_line(tiny_model, tmp_path, uninstall, cap
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
         [line] = result.output.splitlines()
         assert result.exit_code == 1 and says in line and INSTALL in line
+    with pytest.raises(ModelError, match="There is no folder"):
+        LLM(tmp_path / "typo")
 
 
 @pytest.mark.exhaustive

@@ -68,4 +68,4 @@ def run(
         print(flush=True)
         tokens, seconds = last.usage.completion_tokens, time.perf_counter() - start
         cut = ", cut at the length limit" if last.finish_reason == "length" else ""
-        say(f"{tokens:,} tokens in {seconds:.2f} s ({tokens / seconds:,.0f} a second){cut}")
+        say(f"{tokens:,} tokens in {seconds:.2f} s ({tokens / seconds:,.0f} a second), seed {last.seed}{cut}")

@@ -148,8 +148,8 @@ def packed_folder(model: str | Path, options: LoadOptions) -> Path:
     try:
         if (path / WEIGHTS).is_file() or ((path / MANIFEST).is_file() and (path / PROGRAM).is_file()):
             return path
-        if not has_programs():  # Said before any download.
-            require_compiler(f"{model} is not a bundle, so it must be compiled")
+        if model and path.exists():
+            _check_compiler(model)
         if model and path.is_dir():
             return importing.from_folder(path, options)
         if path.is_file():
@@ -160,4 +160,11 @@ def packed_folder(model: str | Path, options: LoadOptions) -> Path:
         raise ModelError(f"There is no file {path}. Check the path, or for the Hub write owner/name:Q4_K_M.")
     if isinstance(model, Path) or model.startswith((".", "/", "~")):
         raise ModelError(f"There is no folder {path}. Check the path.")
+    _check_compiler(model)
     return importing.from_hub(hub_id(model), options)
+
+
+def _check_compiler(model: str | Path) -> None:
+    """It precedes any download. If the cache has programs, one of them may do."""
+    if not has_programs():
+        require_compiler(f"{model} is not a bundle, so it must be compiled")

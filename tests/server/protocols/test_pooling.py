@@ -26,6 +26,7 @@ def test_the_openai_client_gets_the_librarys_vectors(start, models):
 
     def vectors(given, **options):
         reply = served.openai.embeddings.create(model=served.llm.name, input=given, **options)
+        assert reply.system_fingerprint == served.llm.fingerprint.id
         assert [item.index for item in reply.data] == list(range(len(reply.data)))
         return np.array([item.embedding for item in reply.data], np.float32), reply.usage.prompt_tokens
 

@@ -76,6 +76,7 @@ class EmbeddingList(TypedDict):
     model: str
     data: list[Embedding]
     usage: InputUsage
+    system_fingerprint: str
 
 
 class Document(TypedDict):
@@ -93,6 +94,7 @@ class Ranking(TypedDict):
     model: str
     results: list[Ranked]
     usage: InputUsage
+    system_fingerprint: str
 
 
 def add_routes(app: FastAPI, schema: OpenAPISchema, service: Service, auto_truncate: bool) -> None:
@@ -124,7 +126,7 @@ class PoolingAdapter(ProtocolAdapter):
     render_error = staticmethod(error_response)
 
     @abstractmethod
-    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> object: ...
+    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> dict[str, object]: ...
 
     def render_response(self, outputs: Sequence[GenerationOutput]) -> Response:
         if undone := sum(output.stop_reason == "cancelled" for output in outputs):
@@ -133,7 +135,8 @@ class PoolingAdapter(ProtocolAdapter):
             )
             raise APIError(409, message, code="request_cancelled")
         tokens = sum(output.usage.prompt_tokens for output in outputs)
-        return LargeJsonResponse(self.reply(outputs, {"prompt_tokens": tokens, "total_tokens": tokens}))
+        reply = self.reply(outputs, {"prompt_tokens": tokens, "total_tokens": tokens})
+        return LargeJsonResponse(reply | {"system_fingerprint": outputs[0].system_fingerprint})
 
     def render_events(self, outputs: Mapping[int, GenerationOutput]) -> Iterable[str]:
         return ()
@@ -164,7 +167,7 @@ class EmbeddingsAdapter(PoolingAdapter):
             )
         return [handle]
 
-    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> object:
+    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> dict[str, object]:
         items = (
             Embedding(object="embedding", index=index, embedding=self._encode_vector(output))
             for index, output in enumerate(outputs)
@@ -213,7 +216,7 @@ class RerankAdapter(PoolingAdapter):
         with rename_params({"truncate": "truncate_prompt_tokens"}):
             return [self._llm.submit_rerank(self._request.query, self._texts, truncate=truncate)]
 
-    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> Ranking:
+    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> dict[str, object]:
         results = [
             Ranked(index=index, relevance_score=output.score)
             for index, output in enumerate(outputs)
