@@ -40,7 +40,7 @@ class OllamaEmbedAdapter(_EmbeddingAdapter):
             dimensions = request.dimensions or None
             return [self._llm.submit_embed(request.input, dimensions=dimensions, truncate=request.truncate)]
 
-    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> object:
+    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> dict[str, object]:
         vectors = (_normalized(each.embedding) for each in outputs if each.embedding is not None)
         return {
             "model": self._request.model or self._llm.name,
@@ -60,7 +60,7 @@ class OllamaEmbeddingsAdapter(_EmbeddingAdapter):
         with rename_params({"texts": "prompt"}):
             return [self._llm.submit_embed(self._prompt, truncate=True)] if self._prompt else []
 
-    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> object:
+    def reply(self, outputs: Sequence[GenerationOutput], usage: InputUsage) -> dict[str, object]:
         vector = outputs[0].embedding if outputs else None
         return {"embedding": [] if vector is None else vector.tolist()}
 

@@ -136,7 +136,9 @@ class PoolingAdapter(ProtocolAdapter):
             raise APIError(409, message, code="request_cancelled")
         tokens = sum(output.usage.prompt_tokens for output in outputs)
         reply = self.reply(outputs, {"prompt_tokens": tokens, "total_tokens": tokens})
-        return LargeJsonResponse(reply | {"system_fingerprint": outputs[0].system_fingerprint})
+        if outputs:  # Ollama's clients send no input to load a model.
+            reply["system_fingerprint"] = outputs[0].system_fingerprint
+        return LargeJsonResponse(reply)
 
     def render_events(self, outputs: Mapping[int, GenerationOutput]) -> Iterable[str]:
         return ()
