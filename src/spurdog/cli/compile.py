@@ -37,17 +37,17 @@ def compile_model(
 ) -> None:
     """Compile MODEL to a bundle folder, or a sharktank .mlir to a VMFB. Serving those needs no compiler."""
     from spurdog.compiler.targets import gpu_target, target_named
+    from spurdog.core.bundle import PROGRAM
     from spurdog.runtime.devices.discovery import CPU, choose_gpu, open_driver, parse_device
-    from spurdog.store.exports import is_mlir
+    from spurdog.store.exports import compile_export, is_mlir
     from spurdog.store.prepare import export
 
     driver, number = parse_device(device or CPU)
-    if is_mlir(source := Path(model).expanduser()):
-        if driver != CPU or weights or enable_lora or kv_cache_dtype == "int8":
-            raise click.UsageError(
-                "An export has its own weights and cache, and runs on the CPU. Give only -o and --target."
-            )
-        return _compile_export(source, output, target)
+    is_export = is_mlir(source := Path(model).expanduser())
+    if is_export and (driver != CPU or weights or enable_lora or kv_cache_dtype == "int8"):
+        raise click.UsageError(
+            "An export has its own weights and cache, and runs on the CPU. Give only -o and --target."
+        )
     if driver == CPU:
         chosen = None if target is None else target_named(target, to_run=False)
     else:
@@ -63,15 +63,10 @@ def compile_model(
                 if target is None:
                     say("With no GPU here, the program will be portable. For a faster one, give --target.")
         chosen = gpu_target(driver, target, found)
-    export(model, output, weights, chosen, kv_cache_dtype=kv_cache_dtype or "auto", lora=enable_lora)
-    say(f"Wrote the bundle to {output}")
-
-
-def _compile_export(source: Path, output: Path, target: str | None) -> None:
-    from spurdog.compiler.targets import target_named
-    from spurdog.core.bundle import PROGRAM
-    from spurdog.store.exports import compile_export
-
-    vmfb = output if output.suffix == ".vmfb" else output / PROGRAM
-    compile_export(source, vmfb, None if target is None else target_named(target, to_run=False))
-    say(f"Wrote {vmfb}. Serve it with --vmfb, --model_config, --tokenizer_json and --parameters.")
+    if is_export:
+        vmfb = output if output.suffix == ".vmfb" else output / PROGRAM
+        compile_export(source, vmfb, chosen)
+        say(f"Wrote {vmfb}. Serve it with --vmfb, --model_config, --tokenizer_json and --parameters.")
+    else:
+        export(model, output, weights, chosen, kv_cache_dtype=kv_cache_dtype or "auto", lora=enable_lora)
+        say(f"Wrote the bundle to {output}")

@@ -62,7 +62,24 @@ class ActiveRequests:
         return self._unbuilt_jobs + len(self.scheduler.waiting) + preempted + len(encoding) + len(restoring)
 
     def stats(self) -> Stats:
-        return self.counters.stats(self.scheduler, self.num_waiting, self._speculator)
+        counters, speculator, pool = self.counters, self._speculator, self.scheduler.cache.groups[0].pool
+        return Stats(
+            running=len(self.scheduler.running),
+            waiting=self.num_waiting,
+            kv_pages_used=pool.used,
+            kv_pages_total=pool.total,
+            steps=counters.steps,
+            prompt_tokens=counters.prompt_tokens,
+            cached_tokens=counters.cached_tokens,
+            generated_tokens=counters.generated_tokens,
+            preemptions=self.scheduler.preemptions,
+            drops=counters.drops,
+            drafted_tokens=speculator.drafted if speculator else 0,
+            accepted_drafts=speculator.accepted if speculator else 0,
+            queue_time=counters.queue_time.histogram(),
+            time_to_first_token=counters.first_token.histogram(),
+            token_gaps=counters.token_gaps.histogram(),
+        )
 
     def add(self, request: RequestState) -> None:
         self._inbox.add(request)

@@ -15,14 +15,13 @@ from spurdog.core.bundle import Bundle
 from spurdog.core.config import EngineConfig
 from spurdog.core.cost import StepCost
 from spurdog.core.errors import ModelError
-from spurdog.core.spec import Pooler
 from spurdog.core.step import KvCacheGroup, StepBatch, StepResult
 from spurdog.runtime.adapters import AdapterPool
 from spurdog.runtime.bundles import capabilities_of, cost_model_of, mapped_files_of
 from spurdog.runtime.devices.base import Buffer, Device
 from spurdog.runtime.hidden_states import HiddenStates
 from spurdog.runtime.plan import max_plan_words, write_plan
-from spurdog.runtime.pooler import HostPooler
+from spurdog.runtime.pooler import pooler_for
 from spurdog.runtime.row_inputs import embeddings_bytes, row_inputs
 from spurdog.runtime.sampling import answer, program_request
 from spurdog.runtime.step_functions import StepFunctions
@@ -59,7 +58,7 @@ class BundleExecutor:
         self._hidden_states, self._adapters = hidden_states, adapters
         self._embeddings = [device.allocate(embeddings_bytes(spec, rows))] if spec.images else []
         self._hidden = [device.allocate(4 * rows * program.hidden_words)] if program.hidden_words else []
-        self._pooler = HostPooler(bundle, spec.head) if isinstance(spec.head, Pooler) else None
+        self._pooler = pooler_for(bundle)
         self._logits = device.allocate(4 * outputs * program.logits_words)
         self._files = mapped_files_of(bundle, device)
         try:
@@ -85,8 +84,8 @@ class BundleExecutor:
 
     @contextmanager
     def staged_weights(self, archive: NDArray[np.uint8]) -> Iterator[Callable[[], None]]:
-        bundle, head = replace(self._bundle, updated=archive), self._spec.head
-        pooler = HostPooler(bundle, head) if isinstance(head, Pooler) else None
+        bundle = replace(self._bundle, updated=archive)
+        pooler = pooler_for(bundle)
         spare = [self._device.submit(partial(StepFunctions, bundle, self._device)).result()]
 
         def swap() -> None:

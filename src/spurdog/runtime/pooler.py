@@ -82,3 +82,8 @@ def _product(padded_rows: Floats, x: Floats) -> Floats:
     # einsum doesn't use BLAS, whose threads could change the order of a sum.
     y: Floats = np.einsum("oi,i->o", padded_rows[:, : len(x)], x)
     return y
+
+
+def pooler_for(bundle: Bundle) -> HostPooler | None:
+    head = bundle.model.spec.head
+    return HostPooler(bundle, head) if isinstance(head, Pooler) else None

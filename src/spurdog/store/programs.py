@@ -55,8 +55,9 @@ def program_for(
             and program.iree_version.split(".")[:2] == iree_version.split(".")[:2]
         )
 
+    is_wanted = is_exact if has_compiler() else can_run
     for folder in (bundle, *sorted((bundle / MORE_PROGRAMS).glob("*"))):
-        if program := _recorded(folder, is_exact if has_compiler() else can_run):
+        if program := _recorded(folder, is_wanted):
             return program, folder / PROGRAM
 
     def build(folder: Path) -> None:

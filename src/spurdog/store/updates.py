@@ -14,7 +14,7 @@ from spurdog.core.errors import ModelError
 from spurdog.core.layouts import WEIGHT_FORMATS, PackedModel
 from spurdog.core.parameters import Matrix, Tensor
 from spurdog.core.spec import ModelSpec
-from spurdog.models.vision import TOWERS
+from spurdog.models.vision import tower_of
 from spurdog.store import checksums
 from spurdog.store.manifest import read_whole, weights_size
 from spurdog.store.towers import read_tower
@@ -57,9 +57,8 @@ def pack_update(
     tower = bundle.vision if any(map(TOWER_NAMES.search, reader.tensors)) else None
     if not (names := _given_parameters(reader, model)) and not tower:
         raise ModelError("The update has none of this model's weights. Give at least one.")
-    return _pack(reader, bundle, names, allocate), _pack_tower(
-        reader, tower, config, allocate
-    ) if tower else None
+    text = _pack(reader, bundle, names, allocate)
+    return text, _pack_tower(reader, tower, config, allocate) if tower else None
 
 
 def _open_checkpoint(folder: Path, model: PackedModel) -> Checkpoint:
@@ -137,7 +136,7 @@ def _pack(reader: TensorReader, old: Bundle, names: Collection[str], allocate: _
 def _pack_tower(
     reader: Checkpoint, tower: Bundle, config: Mapping[str, object], allocate: _Allocate
 ) -> Packed:
-    if not (family := next((each for each in TOWERS if config.get("model_type") in each.model_types), None)):
+    if not (family := tower_of(config.get("model_type"))):
         raise ModelError(f"This vision tower came from a GGUF, so it can't be updated. {_RESTART}")
     source = TowerReader(tower.model.spec, family.tensors, reader.tensors, family.prefixes)
     try:

@@ -59,7 +59,7 @@ class NamedArrays(Checkpoint):
         self._check_shapes(tensor for tensor in self._places if not self.absent_names(tensor))
 
     def _used(self) -> list[str]:
-        return [found for place in self._places.values() for found in map(self._find, place.names) if found]
+        return [name for tensor in self._places for name in self.given_names(tensor)]
 
     def _wrong_shape(self, name: str, expected: list[int]) -> ModelError:
         shape = list(self._stored(name).shape[:8])

@@ -12,7 +12,7 @@ from spurdog.core.files import read_object, read_optional_object
 from spurdog.core.parameters import Tensor
 from spurdog.core.spec import ModelSpec
 from spurdog.models.common.config import Config
-from spurdog.models.vision import TOWERS
+from spurdog.models.vision import TOWERS, tower_of
 from spurdog.models.vision.tower import Tensors, Tower, stored
 from spurdog.weights.files import PROCESSOR_FILES
 from spurdog.weights.gguf.header import Header
@@ -80,7 +80,7 @@ class FoundTower(NamedTuple):
 
 def checkpoint_tower(folder: Path, text: ModelSpec, tensors: Mapping[str, Stored]) -> FoundTower | None:
     config = Config(read_object(folder / "config.json"))
-    family = next((each for each in TOWERS if config.get("model_type") in each.model_types), None)
+    family = tower_of(config.get("model_type"))
     if not family or config.get("vision_config") is None:
         return None
     older, newer = (read_optional_object(folder / name) for name in PROCESSOR_FILES)

@@ -1,11 +1,19 @@
 """What TRL, SGLang's trainers and lm-evaluation-harness send."""
 
-import json
-
 import pytest
 from checkpoints import CHATML, TINY, random_tensors, write_checkpoint
 from fastapi.testclient import TestClient
-from server.harness import CHAT, COMPLETIONS, EOS, MESSAGES, RESPONSES, body_for, error_of, wait_until
+from server.harness import (
+    CHAT,
+    COMPLETIONS,
+    EOS,
+    MESSAGES,
+    RESPONSES,
+    body_for,
+    error_of,
+    events_of,
+    wait_until,
+)
 
 import spurdog
 
@@ -51,7 +59,7 @@ def test_a_rollout_has_its_ids_its_eos_and_processed_logprobs(served):
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 def test_prompt_logprobs_come_in_vllms_format(served, route, stream):
     response = served.post(route, body_for(route, prompt_logprobs=2, return_token_ids=True, stream=stream))
-    reply = chunks_of(response)[0] if stream else response.json()
+    reply = events_of(response.text)[0] if stream else response.json()
     holder = reply if route == CHAT else reply["choices"][0]
     prompt, (first, *found) = holder["prompt_token_ids"], holder["prompt_logprobs"]
     expected = served.llm.generate(prompt, max_tokens=0, prompt_logprobs=100)
@@ -62,10 +70,6 @@ def test_prompt_logprobs_come_in_vllms_format(served, route, stream):
         ranks = {str(each): (rank, logprob) for rank, (each, logprob) in enumerate(top, 1)}
         for name, entry in entries.items():
             assert (entry["rank"], entry["logprob"]) == ranks[name] if name in ranks else entry["rank"] > 100
-
-
-def chunks_of(response):
-    return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
 
 
 def test_echo_and_prompt_logprobs_each_get_their_own_number_of_alternatives(served):
@@ -113,7 +117,7 @@ def test_each_prompt_of_a_list_returns_its_own_seed(served, stream):
         {},
         {},
     )
-    for chunk in chunks_of(response) if stream else [response.json()]:
+    for chunk in events_of(response.text) if stream else [response.json()]:
         assert chunk["system_fingerprint"] == served.llm.fingerprint.id
         for choice in chunk["choices"]:
             seeds.setdefault(choice["index"], (chunk if stream else choice).get("seed"))
@@ -173,7 +177,7 @@ def test_a_trainer_pauses_updates_and_resumes(trained, start, new_model, later, 
     ).json()
     assert done["success"] and not held.done() and trained.http.get("/health").status_code == 200
     assert trained.http.post(resume).status_code == 200
-    chunks = chunks_of(held.result())
+    chunks = events_of(held.result().text)
     found = [value for chunk in chunks for value in chunk["choices"][0]["logprobs"]["token_logprobs"]]
     assert found == expected["choices"][0]["logprobs"]["token_logprobs"]
     assert chunks[0]["system_fingerprint"] == done["system_fingerprint"] == expected["system_fingerprint"]

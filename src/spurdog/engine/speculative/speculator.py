@@ -28,11 +28,15 @@ class Speculator:
 
     def __init__(self, cost: StepCost, draft: Executor | None = None) -> None:
         self.drafted = self.accepted = 0
-        self.executor = draft
         self._model = DraftModel(draft) if draft else None
         # A draft model must catch up on a prompt before it can propose anything.
         self._credit = cost.of_step(0, 1, 1) * (_MAX_CREDIT / 4 if draft else _FIRST_CREDIT)
         self._token_seconds = 0.0
+
+    @property
+    def executor(self) -> Executor | None:
+        """The draft model's."""
+        return self._model.executor if self._model else None
 
     def reserve(self, step: ScheduledStep, scheduler: Scheduler) -> dict[SequenceState, int]:
         """How many draft tokens each sequence has slots for. It is empty if the engine is busy."""

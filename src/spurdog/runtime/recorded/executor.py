@@ -17,7 +17,6 @@ from spurdog.core.config import EngineConfig
 from spurdog.core.cost import StepCost
 from spurdog.core.errors import ClosedError
 from spurdog.core.recording import SAMPLING_COUNTS, buffer_names, weight_offsets
-from spurdog.core.spec import Pooler
 from spurdog.core.step import (
     Capabilities,
     KvCacheGroup,
@@ -31,7 +30,7 @@ from spurdog.core.step import (
 from spurdog.runtime.adapters import AdapterPool
 from spurdog.runtime.bundles import capabilities_of, cost_model_of, loading_error
 from spurdog.runtime.devices.base import Buffer, Device
-from spurdog.runtime.pooler import HostPooler
+from spurdog.runtime.pooler import pooler_for
 from spurdog.runtime.recorded import sampling
 from spurdog.runtime.recorded.plan import Planner
 from spurdog.runtime.recorded.queue import CommandQueue, HostBuffer
@@ -89,7 +88,7 @@ class RecordedExecutor:
         self.tiles = dict.fromkeys(program.recording.choices, 0)
         """For tuning: which tile each of these kernels uses."""
         self._cost_model, self._planner = cost_model_of(bundle, device, config), _planner(bundle, limits)
-        self._pooler = HostPooler(bundle, spec.head) if isinstance(spec.head, Pooler) else None
+        self._pooler = pooler_for(bundle)
         pools = {f"pool{n}": group.total_pages * program.page_bytes[n] for n, group in enumerate(groups)}
         pools["states"] = limits.state_slots * program.state_bytes
         sizes = {"weights": weight_offsets(bundle.model)["end"], **_workspace(bundle, self._planner), **pools}
@@ -142,8 +141,8 @@ class RecordedExecutor:
     @contextmanager
     def staged_weights(self, archive: NDArray[np.uint8]) -> Iterator[Callable[[], None]]:
         """The pool leaves no room for a second copy, so the swap overwrites the first."""
-        bundle, head = replace(self._bundle, updated=archive), self._spec.head
-        pooler = HostPooler(bundle, head) if isinstance(head, Pooler) else None
+        bundle = replace(self._bundle, updated=archive)
+        pooler = pooler_for(bundle)
 
         def swap() -> None:
             self._wait()

@@ -101,18 +101,14 @@ def decode(requests: Sequence[RowRequest], results: NDArray[np.int32], vocab: in
     answers = list(map(SampledToken, results[:count:4].tolist(), logprobs.tolist()))
     at = 4 * padded(len(requests))
     for output, request in enumerate(requests):
-        is_scoring = isinstance(request, ScoringSpec)
-        scored, mode = (
-            ((), "raw_logprobs")
-            if isinstance(request, ScoringSpec)
-            else (request.scored_tokens, request.logprobs_mode)
-        )
-        if not (is_scoring or scored or request.top_logprobs or mode != "raw_logprobs"):
-            continue
-        start, at = (
-            at,
-            at + 2 * (len(scored) or min(request.top_logprobs, request.vocab_size or vocab, vocab)),
-        )
+        scored: tuple[int, ...] = ()
+        mode = "raw_logprobs"
+        if isinstance(request, SamplingSpec):
+            scored, mode = request.scored_tokens, request.logprobs_mode
+            if not (scored or request.top_logprobs) and mode == "raw_logprobs":
+                continue
+        listed = len(scored) or min(request.top_logprobs, request.vocab_size or vocab, vocab)
+        start, at = at, at + 2 * listed
         answer, logits, last_word = answers[output], floats[start + 1 : at : 2], floats.item(4 * output + 3)
         if math.isnan(answer.logprob):
             continue
@@ -127,7 +123,8 @@ def decode(requests: Sequence[RowRequest], results: NDArray[np.int32], vocab: in
         if isinstance(request, SamplingSpec) and mode.startswith("processed") and _keeps_one(request):
             values[:2] = 0 if mode == "processed_logprobs" else values[0] / request.temperature
             values[2:] = -math.inf
-        answer.logprob, answer.rank = values.item(0), int(last_word) if is_scoring else 0
+        answer.logprob = values.item(0)
+        answer.rank = int(last_word) if isinstance(request, ScoringSpec) else 0
         answer.top = tuple(zip(results[start:at:2].tolist(), values[1:].tolist(), strict=True))
     return answers
 

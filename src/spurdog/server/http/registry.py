@@ -61,8 +61,10 @@ class ModelRegistry:
                 with suppress(RequestError):  # It has just been unloaded.
                     own.append((llm.with_lora(name).details, llm.name))
         names = {_plain(details.name) for details, _ in own}
-        loaded = {llm.name: llm.details for llm, _ in self.loaded()}
-        cached = [loaded.get(each.name, each) for each in self._loader.available()] if self._loader else ()
+        cached = []
+        if self._loader:
+            loaded = {llm.name: llm.details for llm, _ in self._loader.loaded()}
+            cached = [loaded.get(each.name, each) for each in self._loader.available()]
         every = own + [(details, None) for details in cached if _plain(details.name) not in names]
         return sorted(every, key=lambda each: each[0].name != self._default)
 

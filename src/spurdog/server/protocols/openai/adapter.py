@@ -29,7 +29,9 @@ class OpenAIAdapter(ProtocolAdapter):
         self.stream = request.stream
         self._llm = llm
         self._token_bytes = (
-            lru_cache(1024)(llm.token_bytes) if top or request.prompt_logprobs else llm.token_bytes
+            lru_cache(1024)(llm.token_bytes)
+            if top is not None or request.prompt_logprobs
+            else llm.token_bytes
         )
         self._n = request.n
         self._logprobs = top is not None
