@@ -128,3 +128,9 @@ def test_the_documented_install_serves_a_bundle_and_lacks_the_compiler(tiny_mode
     assert (done := batch(bundle)).returncode == 0, done.stderr
     [choice] = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"]
     assert [each["logprob"] for each in choice["logprobs"]["content"]] == bits(bundle)[1]
+
+
+@pytest.mark.parametrize("model", ["~no-such-user/model", "~no-such-user/model.mlir"])
+def test_compile_names_a_path_in_an_unknown_users_home(model, tmp_path):
+    result = CliRunner().invoke(main, ["compile", model, "-o", str(tmp_path / "out")], catch_exceptions=False)
+    assert result.exit_code == 1 and model in result.output

@@ -1,5 +1,6 @@
 """`spurdog compile`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -43,7 +44,8 @@ def compile_model(
     from spurdog.store.prepare import export
 
     driver, number = parse_device(device or CPU)
-    is_export = is_mlir(source := Path(model).expanduser())
+    source = Path(os.path.expanduser(model))  # noqa: PTH111  (leaves an unknown "~name" alone)
+    is_export = is_mlir(source)
     if is_export and (driver != CPU or weights or enable_lora or kv_cache_dtype == "int8"):
         raise click.UsageError(
             "An export has its own weights and cache, and runs on the CPU. Give only -o and --target."
